@@ -1,0 +1,3 @@
+from spmdplan.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Outside checks on what the planner and the runtime claim."""

@@ -1,0 +1,81 @@
+"""Makes a planned run small enough to verify on one host, and keeps what could make its layout go wrong.
+
+Head counts stay. Every other size keeps its remainder by the mesh axes, so what was padded still is.
+"""
+
+from dataclasses import asdict, replace
+
+from spmdplan.config.load import Config
+from spmdplan.config.schema import Pins
+from spmdplan.layout.layout import Strategy
+from spmdplan.layout.rules import MESH_AXES, divisors
+
+MAX_DEVICES = 32
+_MAX_PARAMETERS = 10**7
+_MAX_TOKENS = 2**13
+_MAX_SCORES = 2**26  # the reference holds every layer's attention scores
+_SEQ_LEN = 160  # more than one block of the blockwise kernel
+
+
+def shrink(config: Config, strategy: Strategy, parameters: int, max_devices: int) -> tuple[Config, list[str]]:
+    """The config with its whole layout pinned, and a line for each thing that changed."""
+    sizes, data, train = config.model.sizes, config.data, config.train
+    small = _fewer_devices(strategy, max_devices)
+    tokens = train.global_batch * data.seq_len
+    scores = tokens * data.seq_len * sizes.heads * sizes.layers
+    if tokens > _MAX_TOKENS or scores > _MAX_SCORES or parameters > _MAX_PARAMETERS:
+        small = replace(
+            small,
+            microbatches=min(small.microbatches, 2 * small.pp),
+            virtual_stages=min(small.virtual_stages, 2),
+        )
+        rows = small.dp * small.fsdp * small.microbatches
+        length = _reduced(data.seq_len, min(_SEQ_LEN, max(16, _MAX_TOKENS // rows)), small.tp * small.cp)
+        train, data = (
+            train.model_copy(update={"global_batch": rows}),
+            data.model_copy(update={"seq_len": length}),
+        )
+        places = small.pp * small.chunks
+        sizes = replace(sizes, layers=_reduced(sizes.layers, max(2, places), places))
+    if parameters > _MAX_PARAMETERS:
+        split = small.dp * small.fsdp * small.cp
+        sizes = replace(
+            sizes,
+            hidden=_reduced(sizes.hidden, 64, split),
+            head_dim=min(sizes.head_size, 8),
+            ffn=_reduced(sizes.ffn, 128, small.tp),
+            vocab=_reduced(sizes.vocab, 512, small.tp * small.pp),
+        )
+
+    pins = Pins(**asdict(small), rules=config.parallel.rules)
+    result = replace(config, model=replace(config.model, sizes=sizes), data=data, train=train, parallel=pins)
+    before, after = _settings(config, strategy), _settings(result, small)
+    return result, [
+        f"{key} from {before[key]} to {value}" for key, value in after.items() if value != before[key]
+    ]
+
+
+def _settings(config: Config, strategy: Strategy) -> dict[str, object]:
+    sizes = asdict(config.model.sizes) | {"head_dim": config.model.sizes.head_size}
+    return {
+        **{f"model.{key}": value for key, value in sizes.items()},
+        "data.seq_len": config.data.seq_len,
+        "train.global_batch": config.train.global_batch,
+        **{f"parallel.{key}": value for key, value in asdict(strategy).items()},
+    }
+
+
+def _reduced(size: int, target: int, modulus: int) -> int:
+    """The least size from `target` up with the same remainder, if that is smaller."""
+    return min(size, target + (size - target) % modulus)
+
+
+def _fewer_devices(strategy: Strategy, most: int) -> Strategy:
+    """Cuts the largest axis again and again, tp last, and keeps every axis above 1 for as long as it can."""
+    sizes = dict(strategy.sizes)
+    while (strategy := replace(strategy, **sizes)).devices > most:
+        axis = max(MESH_AXES, key=lambda axis: (sizes[axis] > 2, sizes[axis] > 1, axis != "tp", sizes[axis]))
+        sizes[axis] = max(divisors(sizes[axis])[-2], 2 if sizes[axis] > 2 else 1)
+    if strategy.chunks > 1 and strategy.microbatches % strategy.pp:
+        return replace(strategy, microbatches=2 * strategy.pp)
+    return strategy

@@ -1,0 +1,100 @@
+"""Holds a layout's gradients against those of the plain loss on one device."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from spmdplan.layout.layout import Layout
+from spmdplan.nn.objective import Objective, Weights, as_weighted
+from spmdplan.report.verification import verification_text
+from spmdplan.runtime.step import Program
+
+FORMAT = 1
+TOLERANCE = 1e-4
+_FLOOR = 1e-4  # of the whole gradient's norm: a leaf whose true gradient is zero has only rounding to compare
+_NOISE = 0.02
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """`to_dict()` is what `spmdplan verify --json` prints. It is true if the check passed."""
+
+    _document: dict[str, Any]
+
+    @property
+    def ok(self) -> bool:
+        return self._document["ok"]
+
+    @property
+    def worst_gradient_error(self) -> float:
+        worst = self._document["worst_gradient_error"]
+        return math.inf if worst is None else worst
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._document)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return verification_text(self._document)
+
+
+def gradient_errors(gradients: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, float]:
+    """Each leaf's `|g - r| / max(|r|, 1e-4 |r_all|)`, in L2 norms."""
+    norms = {path: float(np.linalg.norm(np.asarray(r, np.float64))) for path, r in reference.items()}
+    floor = max(_FLOOR * math.hypot(*norms.values()), np.finfo(np.float64).tiny)
+    return {
+        path: float(np.linalg.norm(np.asarray(gradients[path], np.float64) - np.asarray(r, np.float64)))
+        / max(norms[path], floor)
+        for path, r in reference.items()
+    }
+
+
+def verify_program(
+    objective: Objective, layout: Layout, program: Program, batch: Any, shrunk: Sequence[str] = ()
+) -> Verification:
+    """The reference shares no kernel, constraint or schedule with the program: it is `jax.grad` of the loss."""
+
+    def mean_loss(weights: Weights, batch: Any, key: jax.Array) -> jax.Array:
+        loss = as_weighted(objective.whole(weights, batch, key))
+        return loss.sum / loss.weight
+
+    with jax.default_device(program.devices[0]), jax.default_matmul_precision("highest"):
+        weights, batch, key = _trial_weights(objective), jax.device_get(batch), jax.random.key(1)
+        true_loss, reference = jax.device_get(jax.jit(jax.value_and_grad(mean_loss))(weights, batch, key))
+        loss, gradients = jax.device_get(program.gradients(weights, batch, key))
+    errors = gradient_errors(gradients, reference)
+    worst = float(np.max(list(errors.values())))  # unlike the built-in, it does not drop a NaN
+    loss_error = abs(float(loss) - float(true_loss)) / max(abs(float(true_loss)), 1.0)
+    return Verification(
+        {
+            "format": FORMAT,
+            "ok": worst <= TOLERANCE and loss_error <= TOLERANCE,
+            "worst_gradient_error": _finite(worst),
+            "loss_error": _finite(loss_error),
+            "tolerance": TOLERANCE,
+            "layout": asdict(layout.strategy),
+            "shrunk": list(shrunk),
+            "gradient_errors": {path: _finite(error) for path, error in errors.items()},
+        }
+    )
+
+
+def _trial_weights(objective: Objective) -> dict[str, Any]:
+    """The initial weights, with noise on those that start constant: a zero bias added twice is still zero."""
+    rng = np.random.default_rng(0)
+    weights = jax.device_get(jax.jit(objective.initial)(jax.random.key(0)))
+    return {
+        path: (x + rng.normal(0, _NOISE, x.shape)).astype(x.dtype) if x.size and (x == x.flat[0]).all() else x
+        for path, x in weights.items()
+    }
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None

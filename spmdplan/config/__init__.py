@@ -1,0 +1,1 @@
+"""The TOML config: its schema, and how it is read."""

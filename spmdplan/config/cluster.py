@@ -1,0 +1,81 @@
+"""From the `[cluster]` table to a cluster to plan for, and to the attached devices that it means."""
+
+import contextlib
+
+import jax
+
+from spmdplan.config.schema import ClusterTable
+from spmdplan.errors import InputError
+from spmdplan.layout.cluster import GIB, Cluster, Hardware, find_hardware, known_hardware, recognise
+from spmdplan.layout.mesh import MAX_SIMULATED_DEVICES, Device, claim_gpu_pool, request_cpu_devices, simulate
+
+_STAND_INS = {"gpu": "a100", "tpu": "tpu-v6e"}
+
+
+def resolve_cluster(table: ClusterTable) -> Cluster:
+    """Starts no JAX backend if the table names both the device and the count."""
+    hardware = _named(table)
+    if hardware is None or table.devices is None:
+        devices = attached_devices(table)
+        hardware, count = hardware or _hardware_of(devices[0]), len(devices)
+    else:
+        count = table.devices
+    changes = table.model_dump(include={"devices_per_node", "network_gbit", "memory_gib"}, exclude_none=True)
+    return Cluster(hardware.model_copy(update=changes), count)
+
+
+def attached_devices(table: ClusterTable) -> list[Device]:
+    """The devices to run on. Refuses hardware that is not attached."""
+    hardware = _named(table)
+    if hardware is not None and hardware.platform == "cpu":
+        if table.devices is not None and table.devices > MAX_SIMULATED_DEVICES:
+            raise InputError(
+                f"cluster.devices = {table.devices} is too many to simulate; use at most {MAX_SIMULATED_DEVICES}"
+            )
+        return simulate(table.devices) if table.devices else jax.devices("cpu")
+
+    claim_gpu_pool((hardware or known_hardware()[_STAND_INS["gpu"]]).pool_fraction)
+    if hardware is None and table.simulated_devices:
+        request_cpu_devices(table.simulated_devices)
+    visible = jax.devices()
+    platform, kind = visible[0].platform, visible[0].device_kind
+    if hardware is None and platform == "cpu" and table.simulated_devices:
+        visible = simulate(table.simulated_devices)
+    if hardware is not None:
+        is_ours = hardware.name in known_hardware() and not table.device.lower().endswith(".toml")
+        if hardware.platform != platform or (is_ours and _hardware_of(visible[0]).name != hardware.name):
+            advice = 'to run here, use "auto" or "cpu"; to plan for it, give cluster.devices'
+            raise InputError(
+                f"cluster.device = {table.device!r} is not attached (this has {len(visible)} x {kind}); {advice}"
+            )
+    if table.devices is not None and table.devices > len(visible):
+        simulated = ', or set cluster.device = "cpu" to simulate them' if platform == "cpu" else ""
+        raise InputError(
+            f"cluster.devices = {table.devices} is more than are visible; use {len(visible)}{simulated}"
+        )
+    return visible[: table.devices]
+
+
+def trial_cluster(table: ClusterTable, wanted: int) -> tuple[ClusterTable, int]:
+    """Where a layout can be tried, and on how many devices: those attached, or else simulated ones."""
+    hardware = _named(table)
+    request_cpu_devices(wanted)
+    if hardware is None or hardware.platform != "cpu":
+        with contextlib.suppress(InputError):
+            return table, len(attached_devices(table))
+    return ClusterTable(device="cpu"), min(wanted, len(jax.devices("cpu")))
+
+
+def _named(table: ClusterTable) -> Hardware | None:
+    return None if table.device.strip().lower() == "auto" else find_hardware(table.device)
+
+
+def _hardware_of(device: Device) -> Hardware:
+    """An accelerator that has no hardware file borrows one, and the plan's heading says so."""
+    hardware = known_hardware()["cpu"] if device.platform == "cpu" else recognise(device.device_kind)
+    if hardware is None:
+        stand_in = known_hardware()[_STAND_INS.get(device.platform, "a100")]
+        hardware = stand_in.model_copy(update={"name": f"{device.device_kind}, priced as {stand_in.name}"})
+    if pool_bytes := (device.memory_stats() or {}).get("bytes_limit"):
+        hardware = hardware.model_copy(update={"memory_gib": pool_bytes / GIB / hardware.pool_fraction})
+    return hardware

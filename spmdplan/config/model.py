@@ -1,0 +1,107 @@
+"""The `[model]` table. Families are found through entry points, and each brings its own keys."""
+
+import dataclasses
+import importlib
+import re
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Annotated, Any
+
+from pydantic import create_model
+
+from spmdplan.config.schema import Table, read_table, shown
+from spmdplan.config.values import Amount, Flag, Size, Text, Whole, within
+from spmdplan.errors import InputError, suggest
+
+_KINDS = {int: Size, float: Amount, bool: Flag, str: Text}
+_LAYERS = Annotated[Whole, within(1, 2**16)]
+
+
+@dataclass(frozen=True)
+class Model:
+    family: str
+    preset: str | None
+    build: Any  # a subclass of `spmdplan.nn.LanguageModel`
+    sizes: Any  # an instance of its `sizes_type`
+    overridden: tuple[str, ...]  # the keys in which it differs from its preset
+
+
+def read_model(table: Any, seq_len: int) -> Model:
+    if not isinstance(table, Mapping):
+        raise InputError(f"model = {shown(table)} must be a table, [model]")
+    given = {key: value for key, value in table.items() if value is not None}
+    family, preset = (given.pop(key, None) for key in ("family", "preset"))
+    if "pretrained" in given:
+        raise InputError(
+            "model.pretrained is not supported; use model.preset, which starts from random weights"
+        )
+    if family is None and preset is None:
+        hint = next((f" (did you mean model.{key} for it?)" for key in given if _is_near(key)), "")
+        raise InputError(
+            f"model.family or model.preset is required{hint}; the families are {', '.join(_families())}"
+        )
+    family = None if family is None else str(family).strip()
+    if family is not None and ":" not in family:
+        family = family.lower()
+
+    inherited: dict[str, Any] = {}
+    if preset is not None:
+        preset = str(preset).strip().lower()
+        family = _family_of(preset, family)
+        inherited = dataclasses.asdict(_load(family).presets[preset])
+    assert family is not None
+    build = _load(family)
+    values = dict(read_table("model", _schema(build.sizes_type), inherited | given))
+    overridden = tuple(key for key in given if inherited and values[key] != inherited[key])
+    return Model(family, preset, build, build.sizes_type(**values).checked(seq_len), overridden)
+
+
+def _is_near(key: object) -> bool:
+    return suggest(str(key), ["family", "preset"]).startswith("did")
+
+
+@cache
+def _families() -> dict[str, str]:
+    return {point.name: point.value for point in entry_points(group="spmdplan.models")}
+
+
+def _family_of(preset: str, family: str | None) -> str:
+    owners = {
+        name: own
+        for own in {**_families(), **({family: ""} if family else {})}
+        for name in _load(own).presets
+    }
+    if preset not in owners:
+        raise InputError(f"model.preset = {preset!r} is not known; {suggest(preset, owners)}")
+    if family is not None and preset not in _load(family).presets:
+        raise InputError(f"model.preset = {preset!r} is of model.family = {owners[preset]!r}, not {family!r}")
+    return family or owners[preset]
+
+
+def _load(family: str) -> Any:
+    target = _families().get(family, family)
+    if not re.fullmatch(r"\w[\w.]*:\w+", target):
+        raise InputError(f"model.family = {family!r} is not known; {suggest(family, _families())}")
+    module, name = target.split(":")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"model.family = {family!r} cannot be imported: {error}") from None
+    if not dataclasses.is_dataclass(getattr(found, "sizes_type", None)):
+        raise InputError(f"model.family = {family!r} must be a spmdplan.nn.LanguageModel with a sizes_type")
+    return found
+
+
+@cache
+def _schema(sizes_type: Any) -> type[Table]:
+    hints = typing.get_type_hints(sizes_type)
+    fields: dict[str, Any] = {}
+    for field in dataclasses.fields(sizes_type):
+        hint = hints[field.name]
+        base = next((kind for kind in _KINDS if hint in (kind, kind | None)), None)
+        kind = _LAYERS if field.name == "layers" else _KINDS.get(base, hint)
+        fields[field.name] = kind, ... if field.default is dataclasses.MISSING else field.default
+    return create_model("ModelTable", __base__=Table, **fields)

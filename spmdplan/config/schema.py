@@ -1,0 +1,153 @@
+"""The tables of a config. docs/config.md describes every key."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from spmdplan.config.values import Amount, Flag, Listed, Real, Share, Size, Text, Whole, one_of, within
+from spmdplan.errors import InputError, suggest
+from spmdplan.layout.layout import Remat, ScheduleName
+from spmdplan.layout.mesh import MAX_SIMULATED_DEVICES
+from spmdplan.layout.rules import MESH_AXES
+
+Steps = Annotated[Whole, within(0, 2**31 - 1)]
+Devices = Annotated[Whole, within(1, 2**20)]
+Measure = Annotated[Real, within(1e-9, 10**9)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Data(Table):
+    seq_len: Size
+    path: Annotated[tuple[Text, ...], Listed] | None = None
+    tokenizer: Annotated[str, one_of("bytes")] = "bytes"
+    shuffle: Flag = True
+    synthetic: Flag = False
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.path == ():
+            raise ValueError("data.path is an empty list; name a file, or leave the key out")
+        if self.synthetic and self.path:
+            raise ValueError("data.synthetic = true would leave data.path unread; remove one of them")
+        return self
+
+
+class Train(Table):
+    global_batch: Size
+    steps: Annotated[Whole, within(1, 2**31 - 1)] | None = None
+    precision: Annotated[
+        str, one_of("auto", "bf16", "fp16", "fp32", bfloat16="bf16", float16="fp16", float32="fp32")
+    ] = "auto"
+    seed: Annotated[Whole, within(0, 2**32 - 1)] = 0
+    out: Text | None = None
+    save_every: Steps = 0
+    jit: Flag = True
+
+    @model_validator(mode="after")
+    def _saves_nothing(self) -> Self:
+        if self.save_every:
+            raise ValueError(
+                f"train.save_every = {self.save_every} asks for checkpoints, which are not supported; use 0"
+            )
+        return self
+
+
+class Optimizer(Table):
+    name: Annotated[str, one_of("adamw", "sgd")] = "adamw"
+    lr: Amount = 3e-4
+    min_lr: Amount = 0.0
+    warmup_steps: Steps = 0
+    decay: Annotated[str, one_of("cosine", "linear", "constant")] = "cosine"
+    b1: Share = 0.9
+    b2: Share = 0.95
+    eps: Annotated[Real, within(1e-30, 1)] = 1e-8
+    weight_decay: Amount = 0.1
+    clip_norm: Amount = 1.0
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.min_lr > self.lr and self.decay != "constant":
+            raise ValueError(f"optimizer.min_lr = {self.min_lr} is above optimizer.lr; use at most {self.lr}")
+        for key in ("b1", "b2"):
+            if getattr(self, key) == 1:
+                raise ValueError(f"optimizer.{key} = 1 never takes in a gradient; use less, such as 0.999")
+        return self
+
+
+class ClusterTable(Table):
+    device: Text = "auto"
+    devices: Devices | None = None
+    simulated_devices: Annotated[Whole, within(1, MAX_SIMULATED_DEVICES)] | None = None
+    devices_per_node: Devices | None = None
+    network_gbit: Measure | None = None
+    memory_gib: Measure | None = None
+
+
+class Pins(Table):
+    """`[parallel]`. Whatever is None, the planner chooses."""
+
+    dp: Devices | None = None
+    fsdp: Devices | None = None
+    tp: Devices | None = None
+    cp: Devices | None = None
+    pp: Devices | None = None
+    zero: Annotated[Whole, within(0, 3)] | None = None
+    sequence_parallel: Flag | None = None
+    microbatches: Size | None = None
+    remat: Annotated[Remat, one_of("none", "selective", "full")] | None = None
+    schedule: Annotated[ScheduleName, one_of("1f1b", "gpipe")] | None = None
+    virtual_stages: Annotated[Whole, within(1, 1024)] | None = None
+    rules: dict[str, Annotated[tuple[Annotated[str, one_of(*MESH_AXES)], ...], Listed]] = {}
+
+    @model_validator(mode="after")
+    def _has_no_third_stage(self) -> Self:
+        if self.zero == 3:
+            raise ValueError("parallel.zero = 3 is called fsdp here; pin parallel.fsdp, or use zero = 2")
+        return self
+
+
+TABLES: dict[str, type[Table]] = {
+    "data": Data,
+    "train": Train,
+    "optimizer": Optimizer,
+    "cluster": ClusterTable,
+    "parallel": Pins,
+}
+
+T = TypeVar("T", bound=BaseModel)
+
+
+def read_table(name: str, schema: type[T], values: Any) -> T:
+    """Validates one table, with an error that names the key and says what would work."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"{name} = {shown(values)} must be a table, [{name}]")
+    try:
+        return schema.model_validate({key: value for key, value in values.items() if value is not None})
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling is the cause.
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        key = ".".join([name, *(part for part in first["loc"] if isinstance(part, str))])
+        problem = str(first.get("ctx", {}).get("error", ""))
+        if first["type"] == "extra_forbidden":
+            problem = unknown_key(str(first["loc"][0]), name, schema.model_fields)
+        elif first["type"] == "missing":
+            problem = f"{key} is required"
+        elif first["loc"] or not problem:
+            problem = f"{key} = {shown(first['input'])} {problem or 'is not valid: ' + first['msg'].lower()}"
+        raise InputError(problem) from None
+
+
+def unknown_key(key: str, table: str, known: Iterable[str]) -> str:
+    """A key of another table is more likely misplaced than misspelt."""
+    homes = [name for name, schema in TABLES.items() if key in schema.model_fields]
+    advice = f"did you mean {homes[0]}.{key}?" if homes else suggest(key, known, f"{table}." if table else "")
+    return f"{table}.{key} is not a key; {advice}" if table else f"{key} is not a table; {advice}"
+
+
+def shown(value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool) else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,82 @@
+"""The kinds of value in a config, read as their writer meant them: `steps = 1e4`, `lr = "3e-4"`."""
+
+import math
+import numbers
+import os
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from spmdplan.errors import suggest
+
+
+def _number(value: Any) -> int | float:
+    if isinstance(value, str):
+        for parse in (int, float):
+            try:
+                value = parse(value)
+                break
+            except ValueError:
+                continue
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ValueError("is not a number")
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if not math.isfinite(value):
+        raise ValueError("is not a finite number")
+    return float(value)
+
+
+def _whole_number(value: Any) -> int:
+    number = _number(value)
+    if number != int(number):
+        raise ValueError(f"is not a whole number; use {math.floor(number)} or {math.ceil(number)}")
+    return int(number)
+
+
+def within(least: float, most: float) -> AfterValidator:
+    def check(value: float) -> float:
+        if value < least:
+            raise ValueError(f"is too small; use at least {least}")
+        if value > most:
+            raise ValueError(f"is too large; use at most {most}")
+        return value
+
+    return AfterValidator(check)
+
+
+def one_of(*options: str, **synonyms: str) -> BeforeValidator:
+    def check(value: Any) -> str:
+        word = str(value).strip().lower()
+        if synonyms.get(word, word) not in options:
+            raise ValueError(f"is not known; {suggest(word, options)}")
+        return synonyms.get(word, word)
+
+    return BeforeValidator(check)
+
+
+def _flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "false", "1", "0", "yes", "no", "on", "off"):
+        raise ValueError("is not true or false")
+    return word in ("true", "1", "yes", "on")
+
+
+def _text(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError("must be a string that is not empty")
+    if any(ord(character) < 32 for character in text):
+        raise ValueError("holds a control character; in a path, write / or double each backslash")
+    return text
+
+
+Whole = Annotated[int, BeforeValidator(_whole_number)]
+Real = Annotated[float, BeforeValidator(_number)]
+Flag = Annotated[bool, BeforeValidator(_flag)]
+Text = Annotated[str, BeforeValidator(_text)]
+
+Size = Annotated[Whole, within(1, 2**24)]
+Amount = Annotated[Real, within(0, 10**12)]
+Share = Annotated[Real, within(0, 1)]
+Listed = BeforeValidator(lambda value: list(value) if isinstance(value, list | tuple) else [value])

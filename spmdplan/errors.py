@@ -1,0 +1,43 @@
+"""The errors that a user can meet, each with the exit code that the command gives it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SpmdplanError(Exception):
+    """A failure whose message says all: the command prints no traceback for it."""
+
+    exit_code = 1
+
+
+class InputError(SpmdplanError, ValueError):
+    """A mistake in a config, an argument or a data file."""
+
+    exit_code = 2
+
+
+class DoesNotFitError(SpmdplanError, ValueError):
+    """The plan needs more memory than a device has."""
+
+    exit_code = 3
+
+
+class DivergedError(SpmdplanError, ArithmeticError):
+    """The loss stopped being finite."""
+
+    exit_code = 4
+
+
+def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """The end of a message about an unknown word: the nearest known one, or else all of them."""
+    options = list(known)
+    nearest = difflib.get_close_matches(word.lower(), options, n=1)
+    return f"did you mean {prefix}{nearest[0]}?" if nearest else f"use one of {', '.join(options)}"
+
+
+def nearest_values(value: int, working: Iterable[int]) -> str:
+    """The working values on either side of one that does not work, such as '24 or 32'."""
+    options = sorted(set(working))
+    below = [option for option in options if option < value][-1:]
+    above = [option for option in options if option > value][:1]
+    return " or ".join(map(str, below + above))

@@ -1,0 +1,1 @@
+"""The traced program, with a logical name on every dimension."""

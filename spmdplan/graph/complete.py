@@ -1,0 +1,83 @@
+"""Completion: dimensions that an operation ties together are one class, with the name that any was given."""
+
+import itertools
+from collections.abc import Iterable
+
+from spmdplan.errors import InputError
+from spmdplan.graph.ops import Op, Tensor
+from spmdplan.layout.rules import Names
+from spmdplan.nn.axes import NAMES_MARK
+
+Dimension = tuple[Tensor, int]
+
+
+class Classes:
+    """Union-find over dimensions. One of size 1 joins no class, since broadcasting would tie it to any."""
+
+    def __init__(self) -> None:
+        self._parent: dict[Dimension, Dimension] = {}
+        self._given: dict[Dimension, tuple[str, str]] = {}  # for a class: its name, and where that was given
+        self._tensors: dict[Tensor, None] = {}
+        self._numbers = itertools.count()
+
+    def add(self, op: Op) -> None:
+        first: dict[object, Dimension] = {}
+        for tensor, labels in op.labelled():
+            self._tensors[tensor] = None
+            for index, label in enumerate(labels):
+                if label is not None and tensor.shape[index] > 1:
+                    self._union(first.setdefault(label, (tensor, index)), (tensor, index))
+        if op.mark.startswith(NAMES_MARK):
+            names = tuple(name or None for name in op.mark.removeprefix(NAMES_MARK).split(","))
+            if len(names) == len(op.inputs[0].shape):  # under the model's own vmap, they are not
+                self.give(op.inputs[0], names, f"an activation of shape {op.inputs[0].shape}")
+
+    def tie(self, tensors: Iterable[Tensor]) -> None:
+        """Ties tensors by their last dimensions, so that a layer's slice is tied to its stack."""
+        first, *others = tensors
+        self._tensors.update(dict.fromkeys((first, *others)))
+        for other in others:
+            for mine, theirs in zip(reversed(range(len(first.shape))), reversed(range(len(other.shape)))):
+                if first.shape[mine] > 1:
+                    self._union((first, mine), (other, theirs))
+
+    def give(self, tensor: Tensor, names: Names, place: str) -> None:
+        self._tensors[tensor] = None
+        for index, name in enumerate(names):
+            if name is not None and tensor.shape[index] > 1:
+                self._name(self._find((tensor, index)), name, place)
+
+    def finish(self) -> None:
+        """Names the tensors added since the last call. A class with no name is a logical axis all the same."""
+        for tensor in self._tensors:
+            roots = [
+                self._find((tensor, index)) if size > 1 else None for index, size in enumerate(tensor.shape)
+            ]
+            for root in roots:
+                if root is not None and root not in self._given:
+                    self._given[root] = f"axis{next(self._numbers)}", ""
+            tensor.names = tuple(None if root is None else self._given[root][0] for root in roots)
+        self._tensors = {}
+
+    def _find(self, dimension: Dimension) -> Dimension:
+        root = dimension
+        while root in self._parent:
+            root = self._parent[root]
+        while dimension != root:
+            self._parent[dimension], dimension = root, self._parent[dimension]
+        return root
+
+    def _union(self, first: Dimension, second: Dimension) -> None:
+        first, second = self._find(first), self._find(second)
+        if first != second:
+            self._parent[second] = first
+            if second in self._given:
+                self._name(first, *self._given.pop(second))
+
+    def _name(self, root: Dimension, name: str, place: str) -> None:
+        known, known_place = self._given.setdefault(root, (name, place))
+        if known != name and known_place and place:
+            raise InputError(
+                f"the model ties together a dimension named {known} in {known_place} "
+                f"and one named {name} in {place}; give both one name"
+            )

@@ -1,0 +1,89 @@
+"""A traced program as flat lists of operations, each of which relates its tensors' dimensions as einsum does."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from spmdplan.layout.rules import Names, Shape
+from spmdplan.nn.declared import Kernel
+
+Labels = tuple[Hashable | None, ...]
+
+# A view moves no data. A map fuses into its neighbours. A move stands alone, and is bound by memory.
+Kind = Literal["view", "map", "reduce", "move", "matmul", "kernel"]
+
+
+@dataclass(eq=False)
+class Tensor:
+    shape: Shape
+    dtype: str
+    itemsize: int
+    names: Names = ()  # filled in by completion; a dimension of size 1 has none
+    value: float | None = None  # of a literal
+
+
+@dataclass(eq=False)
+class Op:
+    """Dimensions with one label are split alike. A label that an output lacks is reduced over.
+
+    A dimension with no label, or one in `whole`, cannot be split while the operation runs.
+    """
+
+    primitive: str
+    kind: Kind
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    labels: list[Labels]  # for each input, then each output
+    whole: frozenset[Hashable] = frozenset()
+    positional: frozenset[Hashable] = frozenset()  # labels along which the result depends on the index itself
+    count: int = 1  # how often the loops around it run it
+    window: int = 1  # a convolution's positions for each output
+    kernel: Kernel | None = None
+    mark: str = ""  # the text of a `checkpoint_name`
+    understood: bool = True
+
+    def labelled(self) -> Iterator[tuple[Tensor, Labels]]:
+        return zip(self.inputs + self.outputs, self.labels)
+
+    @cached_property
+    def names(self) -> dict[Hashable, str]:
+        """The logical name of each label."""
+        pairs = (pair for tensor, labels in self.labelled() for pair in zip(labels, tensor.names))
+        return {label: name for label, name in pairs if label is not None and name is not None}
+
+    @cached_property
+    def sizes(self) -> dict[Hashable, int]:
+        return {
+            label: size for tensor, labels in self.labelled() for label, size in zip(labels, tensor.shape)
+        }
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Whether it works entry by entry on scalars and tensors of one shape, so that it can need no collective."""
+        shapes = {(tensor.names, labels) for tensor, labels in self.labelled() if tensor.shape}
+        return self.kind in ("view", "map") and len(shapes) <= 1 and not self.unsplittable()
+
+    def unsplittable(self) -> set[str]:
+        """The names of the dimensions that it needs whole."""
+        pairs = (pair for tensor, labels in self.labelled() for pair in zip(labels, tensor.names))
+        return {name for label, name in pairs if name and (label is None or label in self.whole)}
+
+
+@dataclass(eq=False)
+class Segment:
+    """A part of the loss with its backward pass: the embedding, one block, the head, or else all of it."""
+
+    name: str
+    forward: list[Op]
+    backward: list[Op]
+    weights: dict[str, Tensor]  # those that it reads; of a stack, one layer's
+    gradients: dict[str, Tensor]
+    batch: list[Tensor]
+    keys: list[Tensor]
+    streams: list[Tensor]  # what it takes from and hands to its neighbours, forward and backward
+    loss: list[Tensor] = field(default_factory=list)  # the sum and the weight
+
+    @property
+    def ops(self) -> list[Op]:
+        return self.forward + self.backward

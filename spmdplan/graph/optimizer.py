@@ -1,0 +1,63 @@
+"""What the planner needs to know of an optimizer: its state's size, and whether layers may be reordered."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from spmdplan.graph.flatten import flatten, tensor_of
+from spmdplan.graph.ops import Op
+from spmdplan.nn.objective import Objective
+
+
+@dataclass(frozen=True)
+class OptimizerState:
+    bytes_per_element: Mapping[str, int]  # of the moments of each parameter
+    other_bytes: int  # whole on every device
+
+
+def optimizer_state(objective: Objective) -> OptimizerState:
+    state = jax.eval_shape(objective.optimizer.init, objective.tree({}))
+    moments: Counter[str] = Counter()
+    other = 0
+    for leaf, owner in zip(map(tensor_of, jax.tree.leaves(state)), objective.owners(state, objective.shapes)):
+        if owner is None:
+            other += math.prod(leaf.shape) * leaf.itemsize
+        else:
+            moments[owner] += leaf.itemsize
+    return OptimizerState(moments, other)
+
+
+def treats_layers_alike(objective: Objective) -> bool:
+    """Whether the update is the same on a stack that is reordered and has empty places, as interleaving's is.
+
+    A mean over the stack, or a rate for each layer, makes the traces at two depths differ or fail.
+    """
+    try:
+        shallow, deep = (_update_at(objective, objective.layers + extra) for extra in (1, 2))
+    except (TypeError, ValueError):
+        return False
+
+    def outline(ops: list[Op]) -> list[Any]:
+        return [(op.primitive, [tensor.value for tensor in op.inputs]) for op in ops]
+
+    by_index = any(op.positional or op.whole or not op.understood for op in shallow)
+    return outline(shallow) == outline(deep) and not by_index
+
+
+def _update_at(objective: Objective, layers: int) -> list[Op]:
+    shapes = objective.shapes
+    params = objective.tree(
+        {p: jax.ShapeDtypeStruct((layers, *shapes[p].shape[1:]), shapes[p].dtype) for p in objective.stacked}
+    )
+    arguments = params, jax.eval_shape(objective.optimizer.init, params), params
+    ops: list[Op] = []
+    flatten(
+        jax.make_jaxpr(objective.optimizer.update)(*arguments),
+        list(map(tensor_of, jax.tree.leaves(arguments))),
+        ops,
+    )
+    return ops

@@ -1,0 +1,210 @@
+"""Traces an objective's loss and gradient on abstract shapes. Nothing is allocated or compiled."""
+
+import itertools
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from spmdplan.errors import InputError
+from spmdplan.graph.complete import Classes
+from spmdplan.graph.flatten import flatten, needed, tensor_of
+from spmdplan.graph.independence import Coupling, Scaling, scaling_of
+from spmdplan.graph.ops import Op, Segment, Tensor
+from spmdplan.layout.layout import Remat
+from spmdplan.layout.rules import BATCH
+from spmdplan.nn.axes import Planning, use_mode
+from spmdplan.nn.objective import Objective, Weights, abstract_key, as_weighted
+from spmdplan.nn.parameters import LAYERS
+from spmdplan.nn.remat import checkpointed
+from spmdplan.nn.staged import row_keys
+
+_TURN = "spmdplan.backward"  # marks where the backward pass starts
+
+Part = Callable[[Weights, Any, Any, Any], Any]  # of the weights, the stream, the batch and the keys
+
+
+class Graph:
+    """The whole batch's program. A block is traced once for each remat policy, so depth costs nothing."""
+
+    def __init__(self, objective: Objective, platform: str, remat: Remat = "none") -> None:
+        self.objective, self._platform = objective, platform
+        self._classes = Classes()
+        self.parameters = {path: tensor_of(shape) for path, shape in objective.shapes.items()}
+        self.batch = [tensor_of(leaf) for leaf in jax.tree.leaves(objective.batch)]
+        for path, tensor in self.parameters.items():
+            stack = (LAYERS,) if path in objective.stacked else ()
+            self._classes.give(tensor, objective.names.get(path, stack), f"parameter {path}")
+        for tensor in self.batch:
+            self._classes.give(tensor, (BATCH,), "the batch")
+
+        self._outer = {
+            path: shape for path, shape in objective.shapes.items() if path not in objective.stacked
+        }
+        self._blocks: dict[Remat, Segment] = {}
+        self._couplings: dict[str, str | None] = {}
+        self._stream: jax.ShapeDtypeStruct | None = None
+        self.stream: Tensor | None = None
+        self.embed: Segment | None = None
+        if objective.stages is None:
+            self._keys = abstract_key()
+            self.head = self._add(self._trace_loss(objective.batch, None))
+        else:
+            self._keys = jax.eval_shape(lambda key: row_keys(key, objective.rows), abstract_key())
+            embed = checkpointed(
+                lambda weights, _, batch, keys: objective.embed(weights, batch, keys), "full"
+            )
+            self.embed = self._trace("embedding", embed, self._outer, None, objective.batch)
+            self.stream = self.embed.streams[0]
+            self._stream = jax.ShapeDtypeStruct(self.stream.shape, self.stream.dtype)
+            self._classes.give(self.stream, (BATCH,), "the stream")
+            self._add(self.embed)
+            self._blocks[remat] = self._add(self._trace_block(remat))
+            self.head = self._add(self._trace_loss(objective.batch, self._stream))
+        self._classes.finish()
+        # Enough for all questions about the forward pass, which no remat policy changes.
+        self.segments = [segment for segment in (self.embed, self._blocks.get(remat), self.head) if segment]
+
+    def block(self, remat: Remat) -> Segment:
+        if remat not in self._blocks:
+            self._blocks[remat] = self._add(self._trace_block(remat))
+            self._classes.finish()
+        return self._blocks[remat]
+
+    def coupling(self, name: str) -> str | None:
+        """Why the entries of a dimension of the batch cannot be differentiated apart; None if they can."""
+        if name not in self._couplings:
+            try:
+                self._check_independent(name)
+                self._couplings[name] = None
+            except Coupling as reason:
+                self._couplings[name] = str(reason)
+        return self._couplings[name]
+
+    @cached_property
+    def compute_dtypes(self) -> dict[str, tuple[str, int]]:
+        """For each parameter, the dtype and item size in which the model reads it."""
+        read: dict[str, set[tuple[str, int]]] = {path: set() for path in self.parameters}
+        for segment in self.segments:
+            path_of = {tensor: path for path, tensor in segment.weights.items()}
+            for op in segment.forward:
+                for tensor in path_of.keys() & op.inputs:
+                    seen = op.outputs[0] if op.primitive == "convert_element_type" else tensor
+                    if op.kind == "view" or op.primitive == "slice_of_stack":
+                        path_of[op.outputs[0]] = path_of[tensor]
+                    else:
+                        read[path_of[tensor]].add((seen.dtype, seen.itemsize))
+        narrow = ({("bfloat16", 2)}, {("float16", 2)})
+        own = {path: (tensor.dtype, tensor.itemsize) for path, tensor in self.parameters.items()}
+        return {path: next(iter(seen)) if seen in narrow else own[path] for path, seen in read.items()}
+
+    @cached_property
+    def uses_float16(self) -> bool:
+        return any(
+            t.dtype == "float16" for segment in self.segments for op in segment.backward for t in op.outputs
+        )
+
+    def _check_independent(self, name: str) -> None:
+        if not any(name in tensor.names for tensor in self.batch):
+            raise Coupling(f"no dimension of the batch with more than one entry is named {name}")
+        if self.stream is None and any(self.head.keys[0] in op.inputs for op in self.head.forward):
+            raise Coupling("the loss draws random numbers for the batch as a whole")
+        for segment in self.segments[:-1]:
+            scaling_of(segment, name)
+        scaling = scaling_of(self.head, name)
+        if not scaling.is_plain and not scaling.is_like(self._resized_scaling(name)):
+            raise Coupling("the loss is not seen to be a mean")
+
+    def _resized_scaling(self, name: str) -> Scaling:
+        """One trace cannot tell a mean from a sum times a constant. A second, at twice the size, can."""
+
+        def doubled(tensor: Tensor) -> jax.ShapeDtypeStruct:
+            shape = tuple(size * (1 + (own == name)) for size, own in zip(tensor.shape, tensor.names))
+            return jax.ShapeDtypeStruct(shape, tensor.dtype)
+
+        try:
+            batch = jax.tree.structure(self.objective.batch).unflatten(map(doubled, self.batch))
+            segment = self._trace_loss(batch, self.stream and doubled(self.stream))
+        except (TypeError, ValueError):
+            raise Coupling("the loss takes only one size of batch") from None
+        classes = Classes()
+        for tensor, model in zip(segment.batch + segment.streams, self.head.batch + self.head.streams):
+            classes.give(tensor, tuple(own if own == name else None for own in model.names), "the batch")
+        for op in segment.ops:
+            classes.add(op)
+        classes.finish()
+        return scaling_of(segment, name)
+
+    def _trace_block(self, remat: Remat) -> Segment:
+        shapes = self.objective.shapes
+        layer = {
+            path: jax.ShapeDtypeStruct(shapes[path].shape[1:], shapes[path].dtype)
+            for path in self.objective.stacked
+        }
+        block = checkpointed(self.objective.block, remat)
+        return self._trace("block", block, layer, self._stream, self.objective.batch)
+
+    def _trace_loss(self, batch: Any, stream: jax.ShapeDtypeStruct | None) -> Segment:
+        def loss(weights: Weights, x: Any, batch: Any, key: Any) -> Any:
+            return (
+                self.objective.whole(weights, batch, key)
+                if x is None
+                else self.objective.head(weights, x, batch)
+            )
+
+        return self._trace(
+            "model" if stream is None else "head", loss, self._outer, stream, batch, is_loss=True
+        )
+
+    def _trace(
+        self, name: str, part: Part, weights: Any, stream: Any, batch: Any, is_loss: bool = False
+    ) -> Segment:
+        def both_ways(weights: Weights, x: Any, batch: Any, keys: Any) -> Any:
+            def forward(weights: Weights, x: Any) -> tuple[Any, Any]:
+                result = part(weights, x, batch, keys)
+                return tuple(as_weighted(result)) if is_loss else (_checked_stream(result), None)
+
+            result, pullback, weight = jax.vjp(forward, weights, x, has_aux=True)
+            return result, weight, *pullback(checkpoint_name(jnp.zeros(result.shape, result.dtype), _TURN))
+
+        arguments = (weights, stream, batch, self._keys)
+        with use_mode(Planning(self._platform)):
+            jaxpr, shapes = jax.make_jaxpr(both_ways, return_shape=True)(*arguments)
+        ops: list[Op] = []
+        inputs = jax.tree.map(tensor_of, arguments)
+        outputs = flatten(jaxpr, jax.tree.leaves(inputs), ops)
+        result, weight, gradients, dx = jax.tree.structure(shapes).unflatten(outputs)
+
+        turn = next(index for index, op in enumerate(ops) if op.mark == _TURN)
+        seed, results = ops[turn].outputs[0], [result, weight] if is_loss else [result]
+        read = set(itertools.chain(results, *(op.inputs for op in needed(ops[:turn], results))))
+        used = {path: tensor for path, tensor in inputs[0].items() if tensor in read}
+        gradients = {path: gradients[path] for path in used}
+        streams = [t for t in (*([] if is_loss else [result, seed]), inputs[1], dx) if t is not None]
+        kept = set(needed(ops[:turn] + ops[turn + 1 :], [*results, *streams, *gradients.values()]))
+        forward, backward = ([op for op in half if op in kept] for half in (ops[:turn], ops[turn + 1 :]))
+        loss = results if is_loss else []
+        return Segment(
+            name, forward, backward, used, gradients, jax.tree.leaves(inputs[2]), [inputs[3]], streams, loss
+        )
+
+    def _add(self, segment: Segment) -> Segment:
+        for path, weight in segment.weights.items():
+            self._classes.tie([self.parameters[path], weight, segment.gradients[path]])
+        for pair in zip(self.batch, segment.batch):
+            self._classes.tie(pair)
+        if self.stream is not None:
+            self._classes.tie([self.stream, *segment.streams])
+            self._classes.give(segment.keys[0], (BATCH,), "the rows' keys")
+        for op in segment.ops:
+            self._classes.add(op)
+        return segment
+
+
+def _checked_stream(x: Any) -> jax.Array:
+    if not (isinstance(x, jax.Array) and x.ndim and jnp.issubdtype(x.dtype, jnp.floating)):
+        raise InputError("stages.embed must return one floating-point array, with the batch's rows first")
+    return x

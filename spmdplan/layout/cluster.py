@@ -1,0 +1,106 @@
+"""Hardware files, and a cluster built from one."""
+
+import os
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from spmdplan.errors import InputError, suggest
+
+GIB = 2**30
+_FOLDER = Path(__file__).parent / "hardware"
+
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class Hardware(BaseModel):
+    """One kind of device. docs/planner.md gives each constant's meaning and source."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    format: Literal[1]
+    name: str
+    platform: Literal["cpu", "gpu", "tpu"]
+    device_kinds: tuple[str, ...] = ()
+    half_tflops: Positive
+    float32_tflops: Positive
+    matmul_efficiency: Share
+    attention_efficiency: Share
+    matmul_ramp: Positive
+    launch_microseconds: Positive
+    memory_gib: Positive | None = None
+    memory_gb_per_second: Positive
+    pool_fraction: Share = 1.0
+    devices_per_node: Annotated[int, Field(ge=1)]
+    torus_dimensions: Annotated[int, Field(ge=0, le=3)] = 0
+    torus_wrap_chips: Annotated[int, Field(ge=1)] = 1
+    link_gb_per_second: Positive
+    link_efficiency: Share
+    link_hop_microseconds: Positive
+    collective_microseconds: Positive
+    network_gbit: Positive
+    network_hop_microseconds: Positive
+    overlap: Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hardware: Hardware
+    devices: int
+
+    @property
+    def sharing(self) -> int:
+        """How many devices share what the hardware file describes: simulated ones share their host."""
+        return self.devices if self.hardware.platform == "cpu" else 1
+
+    @property
+    def capacity_bytes(self) -> int:
+        """The pool that JAX allocates from on one device."""
+        if self.hardware.memory_gib is None:
+            return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // self.sharing
+        return int(self.hardware.memory_gib * GIB * self.hardware.pool_fraction)
+
+
+@cache
+def known_hardware() -> dict[str, Hardware]:
+    return {path.stem: _read(path) for path in sorted(_FOLDER.glob("*.toml"))}
+
+
+def find_hardware(device: str) -> Hardware:
+    """The hardware that `cluster.device` names: one of ours, or the user's own file."""
+    if device.lower().endswith(".toml"):
+        return _read(Path(device))
+    known = known_hardware()
+    name = device.strip().lower().replace("_", "-").replace(" ", "-")
+    for spelling in (name, f"tpu-{name}", name.removesuffix("gb")):
+        if spelling in known:
+            return known[spelling]
+    raise InputError(f"cluster.device = {device!r} is not known; {suggest(name, ['auto', *known])}")
+
+
+def recognise(device_kind: str) -> Hardware | None:
+    """The hardware whose `device_kinds` match most of the name that JAX reports."""
+    matches = [
+        (len(kind), hardware)
+        for hardware in known_hardware().values()
+        for kind in hardware.device_kinds
+        if kind.lower() in device_kind.lower()
+    ]
+    return max(matches, key=lambda match: match[0])[1] if matches else None
+
+
+def _read(path: Path) -> Hardware:
+    try:
+        return Hardware.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"cluster.device: cannot read {path}: {error.strerror}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path}: {first['loc'][0]}: {first['msg']}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not a TOML hardware file: {error}") from None

@@ -1,0 +1,89 @@
+"""A layout: what the planner returns and the runtime takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from spmdplan.layout.rules import MESH_AXES, Axes, Names, Rules, Shape, Spec, ceil_div
+
+Remat = Literal["none", "selective", "full"]
+ScheduleName = Literal["1f1b", "gpipe"]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """The choices that `[parallel]` can pin."""
+
+    dp: int = 1
+    fsdp: int = 1
+    tp: int = 1
+    cp: int = 1
+    pp: int = 1
+    zero: int = 0
+    sequence_parallel: bool = False
+    microbatches: int = 1
+    remat: Remat = "none"
+    schedule: ScheduleName = "1f1b"
+    virtual_stages: int = 1
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in MESH_AXES}
+
+    @property
+    def devices(self) -> int:
+        return self.dp * self.fsdp * self.tp * self.cp * self.pp
+
+    def active(self, *axes: str) -> Axes:
+        """Those of the axes that split anything. Specs, rules and the Mesh name no others."""
+        return tuple(axis for axis in axes if getattr(self, axis) > 1)
+
+    @property
+    def chunks(self) -> int:
+        """The runs of layers that a stage holds. One stage has nothing to interleave."""
+        return self.virtual_stages if self.pp > 1 else 1
+
+    @property
+    def zero_axes(self) -> Axes:
+        """The axes over which ZeRO shards the master weights and moments."""
+        return self.active("dp", "cp") if self.zero else ()
+
+    @property
+    def defers_reduction(self) -> bool:
+        """Whether replicas keep their own gradient sums until the step's last microbatch is done."""
+        return self.zero < 2 and (self.microbatches > 1 or self.pp > 1)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one parameter lives. Each spec refines the one before it."""
+
+    dimensions: tuple[str, ...]
+    shape: Shape  # unpadded
+    compute: Spec  # while the model uses it
+    held: Spec  # between uses: split over fsdp too
+    stored: Spec  # the master copy and its moments: split by ZeRO too
+    dtype: str
+    compute_dtype: str  # what the model casts it to, and so what a gather carries
+    stacked: bool  # whether its first dimension counts the repeated block's layers
+
+    def arranged_shape(self, strategy: Strategy) -> Shape:
+        """Its shape in the step. Interleaving reorders a stack by stage, which takes the empty places along."""
+        if not self.stacked or strategy.chunks == 1:
+            return self.shape
+        runs = strategy.pp * strategy.chunks
+        return (runs * ceil_div(self.shape[0], runs), *self.shape[1:])
+
+
+@dataclass(frozen=True)
+class Layout:
+    strategy: Strategy
+    rules: Rules  # for activations, and for weights while they compute
+    parameters: Mapping[str, Placement]
+    replica_axes: Axes  # those of dp and cp along which each replica differentiates its own part
+    batch_dimensions: tuple[Names, ...]  # of each leaf of the batch
+    stream_dimensions: Names  # of what one block hands the next
+    embed_reads: tuple[str, ...]  # the parameters that a staged model's embedding uses
+    head_reads: tuple[str, ...]
+    loss_scaling: bool

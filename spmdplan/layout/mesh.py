@@ -1,0 +1,72 @@
+"""The attached devices, and the Mesh that a strategy makes of them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from spmdplan.errors import InputError
+from spmdplan.layout.layout import Strategy
+from spmdplan.layout.rules import MESH_AXES, Spec
+
+Device = Any  # jax.Device is not a type that checkers can follow
+
+MAX_SIMULATED_DEVICES = 1024
+
+
+def simulate(count: int) -> list[Device]:
+    """Makes `count` CPU devices and returns them. Call it before JAX first computes anything.
+
+    It may be called again, for as many devices or fewer.
+    """
+    if isinstance(count, bool) or not isinstance(count, int) or not 1 <= count <= MAX_SIMULATED_DEVICES:
+        raise InputError(f"cannot simulate {count!r} devices; use 1 to {MAX_SIMULATED_DEVICES}")
+    request_cpu_devices(count)
+    devices = jax.devices("cpu")
+    if len(devices) < count:
+        raise InputError(
+            f"{count} simulated devices are wanted, but JAX has already started with {len(devices)}; "
+            f"restart the kernel or process, and call spmdplan.simulate({count}) first"
+        )
+    return devices[:count]
+
+
+def request_cpu_devices(count: int) -> None:
+    """Sets the CPU backend's device count, unless the backend has started and it is too late."""
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError:
+        return
+
+
+def claim_gpu_pool(fraction: float) -> None:
+    """Raises JAX's pool from its default 75% of a card, unless the user has chosen a share."""
+    if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(fraction)
+
+
+def build_mesh(strategy: Strategy, devices: Sequence[Device]) -> Mesh:
+    axes = strategy.active(*MESH_AXES) or ("dp",)
+    shape = tuple(strategy.sizes[axis] for axis in axes)
+    return Mesh(_arrange(shape, devices), axes, axis_types=(AxisType.Auto,) * len(axes))
+
+
+def _arrange(shape: tuple[int, ...], devices: Sequence[Device]) -> np.ndarray:
+    if devices[0].platform == "tpu":
+        try:
+            return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        except (AssertionError, NotImplementedError, ValueError):
+            pass  # These chips are not one whole slice. Their own order is correct, only slower.
+    return np.array(devices).reshape(shape)
+
+
+def partition_spec(spec: Spec) -> PartitionSpec:
+    return PartitionSpec(*(axes or None for axes in spec))
+
+
+def sharding(mesh: Mesh, spec: Spec) -> NamedSharding:
+    return NamedSharding(mesh, partition_spec(spec))

@@ -1,0 +1,77 @@
+"""Mesh axes, and the ordered rules that map logical names onto them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+# Outermost first. Neighbours on the last axis are neighbours in the machine, so tp gets the fastest links.
+MESH_AXES = ("pp", "dp", "fsdp", "cp", "tp")
+
+# The two logical names that mean something outside a model: a batch's rows, and a row's tokens.
+BATCH, LENGTH = "batch", "length"
+
+Axes = tuple[str, ...]
+Spec = tuple[Axes, ...]  # for each dimension of a tensor, the mesh axes that split it
+Names = tuple[str | None, ...]  # for each dimension of a tensor, its logical name
+Shape = tuple[int, ...]
+AxisSizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Logical names to mesh axes. An axis splits a tensor only once, and the earlier rule gets it."""
+
+    pairs: tuple[tuple[str, Axes], ...] = ()
+
+    def spec(self, names: Sequence[str | None]) -> Spec:
+        spec: list[Axes] = [()] * len(names)
+        used: set[str] = set()
+        for name, axes in self.pairs:
+            if name in names:
+                spec[names.index(name)] += tuple(axis for axis in axes if axis not in used)
+                used.update(axes)
+        return tuple(spec)
+
+    def without(self, dropped: Iterable[str]) -> "Rules":
+        gone = set(dropped)
+        kept = ((name, tuple(axis for axis in axes if axis not in gone)) for name, axes in self.pairs)
+        return Rules(tuple((name, axes) for name, axes in kept if axes))
+
+
+def ways(axes: Iterable[str], sizes: AxisSizes) -> int:
+    """How many pieces these axes cut a dimension into."""
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def axes_of(spec: Spec) -> Axes:
+    return tuple(axis for axes in spec for axis in axes)
+
+
+def ceil_div(total: int, parts: int) -> int:
+    return -(-total // parts)
+
+
+def local_shape(shape: Shape, spec: Spec, sizes: AxisSizes) -> Shape:
+    """One device's piece. A dimension that does not divide is padded at its end, as XLA pads it."""
+    return tuple(ceil_div(size, ways(axes, sizes)) for size, axes in zip(shape, spec))
+
+
+def padded_shape(shape: Shape, spec: Spec, sizes: AxisSizes) -> Shape:
+    return tuple(size * ways(axes, sizes) for size, axes in zip(local_shape(shape, spec, sizes), spec))
+
+
+def even_part(shape: Shape, spec: Spec, sizes: AxisSizes) -> Spec:
+    """The spec without the splits that would need padding, which only a jitted program can hold."""
+    return tuple(() if size % ways(axes, sizes) else axes for size, axes in zip(shape, spec))
+
+
+def wire_spec(spec: Spec, sizes: AxisSizes) -> Spec:
+    """How an activation is split while it crosses pp: over tp too, so that no byte crosses twice."""
+    if sizes.get("tp", 1) == 1 or "tp" in axes_of(spec) or len(spec) < 2:
+        return spec
+    return (spec[0], (*spec[1], "tp"), *spec[2:])
+
+
+def divisors(number: int) -> list[int]:
+    small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
+    return sorted({*small, *(number // factor for factor in small)})

@@ -1,0 +1,34 @@
+"""Layers for models that name their dimensions and know nothing else about sharding."""
+
+from spmdplan.nn.attention import causal_attention
+from spmdplan.nn.axes import named
+from spmdplan.nn.embedding import embed
+from spmdplan.nn.feed_forward import FeedForward, residual
+from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES, LanguageModel, Sizes
+from spmdplan.nn.linear import add_bias, combine, project
+from spmdplan.nn.loss import cross_entropy
+from spmdplan.nn.norms import LayerNorm, RMSNorm
+from spmdplan.nn.parameters import Scope
+from spmdplan.nn.tokens import dropout, fold_keys, positions, rotate
+
+__all__ = [
+    "LANGUAGE_MODEL_STAGES",
+    "FeedForward",
+    "LanguageModel",
+    "LayerNorm",
+    "RMSNorm",
+    "Scope",
+    "Sizes",
+    "add_bias",
+    "causal_attention",
+    "combine",
+    "cross_entropy",
+    "dropout",
+    "embed",
+    "fold_keys",
+    "named",
+    "positions",
+    "project",
+    "residual",
+    "rotate",
+]

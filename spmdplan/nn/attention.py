@@ -1,0 +1,120 @@
+"""Causal attention, split by head. Under cp, an all-to-all trades a part of the row for a part of the heads."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from spmdplan.layout.rules import BATCH, ceil_div, ways
+from spmdplan.nn.attention_kernels import KERNELS, block_length, choose_kernel, plain
+from spmdplan.nn.axes import ROWS, Planning, Sharded, current_mode, named
+from spmdplan.nn.declared import Kernel, Work, like
+from spmdplan.nn.remat import ATTENTION
+
+_NAMES = (*ROWS, "heads", "head_dim")
+
+
+def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Attention over `[batch, length, heads, head_dim]`. With fewer kv heads, each serves a run of heads."""
+    match current_mode():
+        case Planning() as planning:
+            kernel = choose_kernel(planning.platform, q.dtype, q.shape[-1])
+            return named(_declared(kernel, q.shape[2] // k.shape[2], q, k, v), *_NAMES)
+        case Sharded() as mode:
+            return named(_sharded(mode, q, k, v), *_NAMES)
+    return plain(q, k, v)
+
+
+def _kv_heads_read(heads: int, group: int, parts: int) -> np.ndarray:
+    """For each of `parts` equal runs of the heads, the kv heads that it reads, as `[parts, kv heads]`.
+
+    A kernel wants each kv head to serve equally many heads, so one that a run shares unevenly is repeated.
+    """
+    run = ceil_div(heads, parts)
+    wanted = np.minimum(np.arange(parts * run), heads - 1) // group
+    return wanted.reshape(parts, run)[:, :: np.gcd(run, group)]
+
+
+def _sharded(mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    kernel = KERNELS[choose_kernel(mode.platform, q.dtype, q.shape[-1])]
+    rows, by_head = mode.rules.spec((BATCH, "heads"))
+    heads, parts = q.shape[2], ways(by_head, mode.mesh.shape)
+    group = heads // k.shape[2]
+    in_step = group == 1 or k.shape[2] % parts == 0
+    spec = (rows, (), by_head, ())
+    kv_spec = spec if in_step else (rows, (), (), ())
+
+    def local(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
+        if not in_step:
+            mine = jnp.asarray(_kv_heads_read(heads, group, parts))[jax.lax.axis_index(by_head)]
+            k, v = k[:, :, mine], v[:, :, mine]
+        if mode.cp == 1:
+            return [kernel(q, k, v)]
+        # Each device attends over whole rows for its share of the heads, so causal work is equal on all.
+        here = q.shape[2]
+        if k.shape[2] % mode.cp:
+            read = _kv_heads_read(here, here // k.shape[2], mode.cp).ravel()
+            k, v = k[:, :, read], v[:, :, read]
+        q = jnp.pad(q, [(0, 0), (0, 0), (0, -here % mode.cp), (0, 0)])
+        q, k, v = (
+            checkpoint_name(jax.lax.all_to_all(x, "cp", 2, 1, tiled=True), ATTENTION) for x in (q, k, v)
+        )
+        return [jax.lax.all_to_all(kernel(q, k, v), "cp", 1, 2, tiled=True)[:, :, :here]]
+
+    [out] = mode.per_device(local, [(q, spec), (k, kv_spec), (v, kv_spec)], [spec])
+    return mode.unpad(out, q.shape, spec)
+
+
+def _work(kernel: str, group: int, itemsize: int, backward: bool, sizes: Mapping[str, int], cp: int) -> Work:
+    rows, length, head_dim = sizes["b"], sizes["l"] * cp, sizes["d"]
+    heads = ceil_div(sizes["h"], cp)
+    kv_heads = heads // int(np.gcd(heads, np.gcd(sizes["h"], group)))
+    forward_flops = 2 * rows * heads * length**2 * head_dim  # two matmuls, over half of the scores
+    blocked = kernel == "blockwise"
+    q_bytes, kv_bytes = (rows * length * count * head_dim * itemsize for count in (heads, kv_heads))
+    return Work(
+        attention_flops=forward_flops
+        * (2.5 if backward else 1),  # backward: four matmuls, and the scores again
+        model_flops=0 if backward else forward_flops,
+        # Outside a fused kernel, the scores and their softmax pass through memory in float32.
+        moved_bytes=blocked * (12 if backward else 8) * rows * heads * length**2,
+        scratch_bytes=blocked * 12 * rows * heads * block_length(length) ** 2
+        + backward * 4 * q_bytes / itemsize,
+        # The backward pass exchanges the result again for the next matmul, besides the four gradients.
+        exchanged=(q_bytes, kv_bytes, kv_bytes, q_bytes) + (q_bytes,) * backward if cp > 1 else (),
+    )
+
+
+def _declaration(kernel: str, group: int, q: jax.Array, backward: bool) -> Kernel:
+    inputs = "blhd,blkd,blkd"
+    return Kernel(
+        f"{kernel} attention",
+        f"{inputs},blhd,blh,blhd->{inputs}" if backward else f"{inputs}->blhd,blh",
+        partial(_work, kernel, group, q.dtype.itemsize, backward),
+        whole="d",
+        spans="l",
+        groups="kh",
+        sums_idle_tp=backward,
+    )
+
+
+def _declared_forward(
+    kernel: str, group: int, q: jax.Array, k: jax.Array, v: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    outputs = [like(q), jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)]
+    results = _declaration(kernel, group, q, False)([q, k, v], outputs)
+    out, log_total = (checkpoint_name(x, ATTENTION) for x in results)
+    return out, (q, k, v, out, log_total)
+
+
+def _declared_backward(
+    kernel: str, group: int, saved: tuple[jax.Array, ...], dout: jax.Array
+) -> tuple[jax.Array, ...]:
+    return tuple(_declaration(kernel, group, dout, True)([*saved, dout], [like(x) for x in saved[:3]]))
+
+
+_declared = jax.custom_vjp(lambda *args: _declared_forward(*args)[0], nondiff_argnums=(0, 1))
+_declared.defvjp(_declared_forward, _declared_backward)

@@ -1,0 +1,140 @@
+"""Causal attention on one device. Each kernel takes `[batch, length, heads, head_dim]`, grouped or not."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from spmdplan.layout.rules import ceil_div
+from spmdplan.nn.remat import ATTENTION
+
+_MASKED = -1e30
+_TPU_LANES = 128
+
+
+def choose_kernel(platform: str, dtype: jnp.dtype, head_dim: int) -> str:
+    if platform == "gpu" and dtype.itemsize == 2 and head_dim % 8 == 0 and head_dim <= 128:
+        return "cudnn"
+    return "splash" if platform == "tpu" and dtype != jnp.float16 else "blockwise"
+
+
+def plain(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """The textbook formula, which holds all the scores: the reference for the others."""
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    scores = _dot("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+    weights = jax.nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, _MASKED))
+    return _dot("bhqk,bkhd->bqhd", weights.astype(v.dtype), v).astype(q.dtype)
+
+
+def cudnn(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+
+
+def splash(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool = False) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention  # slow to import, and only TPUs need it
+
+    _, length, heads, head_dim = q.shape
+    full = ceil_div(length, _TPU_LANES) * _TPU_LANES
+    block = next(size for size in (512, 256, _TPU_LANES) if full % size == 0)
+    names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    blocks: dict[str, Any] = {f"block_{name}": block for name in names}
+    kernel = splash_attention.make_splash_mha_single_device(
+        splash_attention.MultiHeadMask([splash_attention.CausalMask((full, full))] * heads),
+        block_sizes=splash_attention.BlockSizes(**blocks),
+        residual_checkpoint_name=ATTENTION,
+        interpret=interpret,
+    )
+    q = (q.astype(jnp.float32) * head_dim**-0.5).astype(q.dtype)  # the kernel does not scale
+    out = jax.vmap(kernel)(*(_lengthen(x, full).swapaxes(1, 2) for x in (q, k, v)))
+    return out.swapaxes(1, 2)[:, :length]
+
+
+def block_length(length: int) -> int:
+    """The blockwise kernel's block: as even a cut of the row as the largest block allows."""
+    return ceil_div(length, ceil_div(length, 128 if length <= 2048 else 512))
+
+
+def blockwise(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Flash attention in plain XLA. It holds one block of scores at a time, and skips masked blocks."""
+    batch, length, heads, head_dim = q.shape
+    block, kv_heads = block_length(length), k.shape[2]
+    full = ceil_div(length, block) * block
+
+    def cut(x: jax.Array) -> jax.Array:  # to [blocks, batch, kv_heads, group x block, head_dim]
+        x = _lengthen(x, full).reshape(batch, full // block, block, kv_heads, -1, head_dim)
+        return x.transpose(1, 0, 3, 4, 2, 5).reshape(full // block, batch, kv_heads, -1, head_dim)
+
+    out = _flash(cut(q), cut(k), cut(v)).reshape(full // block, batch, heads, block, head_dim)
+    return out.transpose(1, 0, 3, 2, 4).reshape(batch, full, heads, head_dim)[:, :length]
+
+
+def _lengthen(x: jax.Array, length: int) -> jax.Array:
+    """Pads the row's end, which the causal mask hides from every real token."""
+    return jnp.pad(x, [(0, 0), (0, length - x.shape[1]), (0, 0), (0, 0)]) if length > x.shape[1] else x
+
+
+def _dot(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)
+
+
+def _scores(q: jax.Array, k: jax.Array, blocks_back: jax.Array) -> jax.Array:
+    block = k.shape[-2]
+    visible = (jnp.arange(q.shape[-2]) % block)[:, None] + blocks_back * block >= jnp.arange(block)
+    return jnp.where(visible, _dot("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5, _MASKED)
+
+
+def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    def attend(i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def visit(j: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            top, total, out = running
+            scores = _scores(q[i], k[j], i - j)
+            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
+            weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+            out = out * decay + _dot("bhqk,bhkd->bhqd", weights.astype(v.dtype), v[j])
+            return new_top, total * decay + weights.sum(-1, keepdims=True), out
+
+        zeros = jnp.zeros(q.shape[1:], jnp.float32)
+        top, total, out = jax.lax.fori_loop(
+            0, i + 1, visit, (zeros[..., :1] + _MASKED, zeros[..., :1], zeros)
+        )
+        return (out / total).astype(q.dtype), (top + jnp.log(total))[..., 0]
+
+    out, log_total = (checkpoint_name(x, ATTENTION) for x in jax.lax.map(attend, jnp.arange(len(q))))
+    return out, (q, k, v, out, log_total)
+
+
+def _flash_backward(saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, ...]:
+    q, k, v, out, log_total = saved
+
+    def attend(sums: tuple[jax.Array, ...], i: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
+        mean = (dout[i].astype(jnp.float32) * out[i]).sum(-1, keepdims=True)
+
+        def visit(j: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            dq, dk, dv = running
+            weights = jnp.exp(_scores(q[i], k[j], i - j) - log_total[i][..., None])
+            dscores = weights * (_dot("bhqd,bhkd->bhqk", dout[i], v[j]) - mean) * q.shape[-1] ** -0.5
+            weights, dscores = weights.astype(q.dtype), dscores.astype(q.dtype)
+            return (
+                dq + _dot("bhqk,bhkd->bhqd", dscores, k[j]),
+                dk.at[j].set(dk[j] + _dot("bhqk,bhqd->bhkd", dscores, q[i])),
+                dv.at[j].set(dv[j] + _dot("bhqk,bhqd->bhkd", weights, dout[i])),
+            )
+
+        dq, dk, dv = jax.lax.fori_loop(0, i + 1, visit, (jnp.zeros(q.shape[1:], jnp.float32), *sums))
+        return (dk, dv), dq.astype(q.dtype)
+
+    zeros = jnp.zeros(k.shape, jnp.float32)
+    (dk, dv), dq = jax.lax.scan(attend, (zeros, zeros), jnp.arange(len(q)))
+    return dq, dk.astype(k.dtype), dv.astype(v.dtype)
+
+
+_flash = jax.custom_vjp(lambda q, k, v: _flash_forward(q, k, v)[0])
+_flash.defvjp(_flash_forward, _flash_backward)
+
+KERNELS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] = {
+    "cudnn": cudnn,
+    "splash": splash,
+    "blockwise": blockwise,
+}

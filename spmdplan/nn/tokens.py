@@ -1,0 +1,53 @@
+"""Operations that depend on where a token sits in its row: positions, rotary angles and dropout."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spmdplan.layout.rules import LENGTH
+from spmdplan.nn.axes import REPLICA, Planning, Sharded, current_mode, named
+from spmdplan.nn.declared import Kernel, Work
+
+Keys = TypeVar("Keys", bound=jax.Array | None)
+
+_POSITIONS = Kernel("positions", "->l", lambda sizes, cp: Work())
+
+
+def positions(length: int) -> jax.Array:
+    """The positions of the `length` tokens at hand. Use it for `arange`: under cp they are part of a row."""
+    match current_mode():
+        case Planning():
+            return named(_POSITIONS([], [jax.ShapeDtypeStruct((length,), jnp.int32)])[0], LENGTH)
+        case Sharded() as mode if mode.cp > 1:
+            return jax.lax.axis_index(REPLICA) % mode.cp * length + jnp.arange(length)
+    return jnp.arange(length)
+
+
+def rotate(x: jax.Array, frequencies: np.ndarray) -> jax.Array:
+    """Rotary embedding of `[batch, length, heads, head_dim]`. It pairs halves, as Hugging Face does."""
+    angles = (positions(x.shape[1]).astype(jnp.float32)[:, None] * frequencies.astype(np.float32))[:, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+def fold_keys(keys: Keys, number: int | jax.Array) -> Keys:
+    """New random keys, one for each row, from the rows' keys and a number."""
+    return keys if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, number)
+
+
+def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:
+    """Dropout on `[batch, length, ...]`, from one key a row. With no keys, as in evaluation, it is off.
+
+    A token's mask depends on its row's key and its position, so no split of either dimension changes it.
+    """
+    if not rate or keys is None:
+        return x
+
+    def keep(key: jax.Array, position: jax.Array) -> jax.Array:
+        return jax.random.bernoulli(jax.random.fold_in(key, position), 1 - rate, x.shape[2:])
+
+    mask = jax.vmap(jax.vmap(keep, (None, 0)), (0, None))(keys, positions(x.shape[1]))
+    return jnp.where(mask, x.astype(jnp.float32) / (1 - rate), 0).astype(x.dtype)

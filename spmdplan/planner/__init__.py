@@ -1,0 +1,1 @@
+"""Prices layouts from the traced program, and searches for the best."""

@@ -1,0 +1,82 @@
+"""What a plan says in words: padding, what stays whole, pins with no effect, and what could not be shown."""
+
+from collections.abc import Iterator
+
+from spmdplan.config.schema import Pins
+from spmdplan.layout.layout import Layout
+from spmdplan.layout.rules import BATCH, axes_of, padded_shape, ways
+from spmdplan.layout.schedule import Schedule
+from spmdplan.planner.pricing import Pricer
+
+
+def notes(pricer: Pricer, layout: Layout, pins: Pins) -> list[str]:
+    found = [
+        *_padding(layout),
+        *_left_whole(pricer, layout),
+        *_idle_pins(layout, pins),
+        *_limits(pricer, layout),
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _padding(layout: Layout) -> Iterator[str]:
+    strategy = layout.strategy
+    for place in layout.parameters.values():
+        padded = padded_shape(place.arranged_shape(strategy), place.stored, strategy.sizes)
+        for index, (name, size, full, axes) in enumerate(
+            zip(place.dimensions, place.shape, padded, place.stored)
+        ):
+            if full != size and place.stacked and index == 0:
+                depth = Schedule.of(strategy).layers_per_chunk(size)
+                yield f"{size} layers are padded to {full} places, {depth} to a chunk; empty places cost time as bubble"
+            elif full != size:
+                yield f"{name} is padded from {size} to {full} to split {ways(axes, strategy.sizes)} ways over {' x '.join(axes)}"
+
+
+def _left_whole(pricer: Pricer, layout: Layout) -> Iterator[str]:
+    strategy, book, split = layout.strategy, pricer.book, dict(layout.rules.pairs)
+    if strategy.tp > 1:
+        for name, (leader, size, _) in book.groups.items():
+            if name not in split and name not in book.pinned and leader in split:
+                yield f"{name} = {size} does not divide by tp = {strategy.tp}, so it is left whole and each device takes those that its {leader} read"
+        for place in layout.parameters.values():
+            for name, size in zip(place.dimensions[place.stacked :], place.shape[place.stacked :]):
+                if size == 1 and name != "unit":
+                    yield f"{name} = 1 is left whole"
+    for axes in (strategy.active("fsdp"), strategy.zero_axes):
+        whole = [
+            path for path, place in layout.parameters.items() if not set(axes) <= set(axes_of(place.stored))
+        ]
+        if whole:
+            yield f"left whole over {' x '.join(axes)}, with no dimension to take it: {', '.join(whole)}"
+
+
+def _idle_pins(layout: Layout, pins: Pins) -> Iterator[str]:
+    strategy = layout.strategy
+    if pins.zero and not strategy.zero_axes:
+        yield f"zero = {pins.zero} has no effect, since dp x cp is 1"
+    if pins.sequence_parallel and strategy.tp == 1:
+        yield "sequence_parallel has no effect, since tp is 1"
+    if strategy.pp == 1:
+        if pins.schedule:
+            yield f"schedule = {pins.schedule} has no effect, since pp is 1"
+        if strategy.virtual_stages > 1:
+            yield f"virtual_stages = {pins.virtual_stages} has no effect, since pp is 1"
+    for name, axes in pins.rules.items():
+        if axes and not strategy.active(*axes):
+            yield f"rules.{name} splits nothing, since {' x '.join(axes)} is 1"
+    if strategy.tp > 1 and not any("tp" in axes for _, axes in layout.rules.pairs):
+        yield f"tp = {strategy.tp} splits nothing, so its devices repeat each other's work"
+
+
+def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
+    graph = pricer.graph
+    if graph.objective.rows > 1 and (reason := graph.coupling(BATCH)):
+        if layout.strategy.microbatches > 1:
+            yield f"the pinned microbatches may change the gradient: {reason}"
+        else:
+            yield f"the batch is not cut into microbatches: {reason}"
+    if unknown := sorted(
+        {op.primitive for segment in graph.segments for op in segment.ops if not op.understood}
+    ):
+        yield f"not known to the planner, and priced as if their operands were whole: {', '.join(unknown)}"

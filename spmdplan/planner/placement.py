@@ -1,0 +1,63 @@
+"""Places each parameter: the rules give its compute spec, then FSDP and ZeRO each pick a dimension."""
+
+from collections.abc import Mapping
+
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.layout import Placement, Strategy
+from spmdplan.layout.rules import Axes, Rules, Shape, Spec, axes_of, ceil_div, local_shape, ways
+from spmdplan.nn.parameters import LAYERS
+
+_EFFICIENT_RUN = 128  # a piece at least this long fills an accelerator's vector lanes
+
+
+def dimensions_of(graph: Graph, path: str) -> tuple[str, ...]:
+    """A parameter's logical names, with those of size 1, which completion leaves out."""
+    declared = graph.objective.names.get(path, (LAYERS,) if path in graph.objective.stacked else ())
+    names = graph.parameters[path].names
+    return tuple(
+        name or (declared[i] if i < len(declared) else None) or "unit" for i, name in enumerate(names)
+    )
+
+
+def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], strategy: Strategy) -> Placement:
+    tensor, stacked = graph.parameters[path], path in graph.objective.stacked
+    compute = (strategy.active("pp"),) * stacked + rules.without(["dp", "fsdp", "cp"]).spec(
+        tensor.names[stacked:]
+    )
+    # A pinned name is split by its pin's axes and no others.
+    indices = [index for index in range(stacked, len(compute)) if tensor.names[index]]
+    free = [index for index in indices if tensor.names[index] not in pinned]
+    asked = [index for index in indices if "fsdp" in pinned.get(tensor.names[index] or "", ())]
+
+    fsdp = strategy.active("fsdp")
+    held = _with(compute, asked[0], fsdp) if asked else _split(tensor.shape, compute, fsdp, free, strategy)
+    stored = _split(tensor.shape, held, strategy.zero_axes, free, strategy)
+    dimensions, compute_dtype = dimensions_of(graph, path), graph.compute_dtypes[path][0]
+    return Placement(dimensions, tensor.shape, compute, held, stored, tensor.dtype, compute_dtype, stacked)
+
+
+def _split(shape: Shape, spec: Spec, axes: Axes, indices: list[int], strategy: Strategy) -> Spec:
+    """Adds axes to the dimension that they pad least. One that is already split takes them only without padding,
+    since its pieces would otherwise not line up with those of the spec before."""
+    if not axes:
+        return spec
+    pieces, count = local_shape(shape, spec, strategy.sizes), ways(axes, strategy.sizes)
+
+    def badness(index: int) -> tuple[float, bool, int]:
+        piece = ceil_div(pieces[index], count)
+        return (
+            piece * count / pieces[index],
+            bool({"tp", "pp"} & set(spec[index])),
+            -min(piece, _EFFICIENT_RUN),
+        )
+
+    options = [index for index in indices if not spec[index] or pieces[index] % count == 0]
+    return _with(spec, min(options, key=badness), axes) if options else spec
+
+
+def _with(spec: Spec, index: int, axes: Axes) -> Spec:
+    return (*spec[:index], spec[index] + axes, *spec[index + 1 :])
+
+
+def added_axes(before: Spec, after: Spec) -> Axes:
+    return tuple(axis for axis in axes_of(after) if axis not in axes_of(before))

@@ -1,0 +1,286 @@
+"""The price of a whole step under one strategy: memory by kind, time by cause, and every collective."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from spmdplan.graph.ops import Segment
+from spmdplan.graph.optimizer import optimizer_state
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.cluster import Cluster
+from spmdplan.layout.layout import Layout, Strategy
+from spmdplan.layout.rules import BATCH, MESH_AXES, Axes, Rules, local_shape, wire_spec
+from spmdplan.layout.schedule import Schedule
+from spmdplan.planner import timing
+from spmdplan.planner.collectives import ROWS, Collective
+from spmdplan.planner.flow import Flow
+from spmdplan.planner.rules import RuleBook
+from spmdplan.planner.segments import SegmentPrice, price_segment
+from spmdplan.planner.state import StatePrice
+
+RESERVE = 0.04  # of the pool, for fragmentation and the runtime's own buffers
+
+
+@dataclass(frozen=True)
+class Price:
+    strategy: Strategy
+    memory_bytes: dict[str, int]
+    seconds: dict[str, float]
+
+    @cached_property
+    def step_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.memory_bytes["peak"] + self.memory_bytes["reserve"] <= self.memory_bytes["capacity"]
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A segment in a step."""
+
+    segment: Segment
+    price: SegmentPrice
+    runs: int  # by each device, idle ticks and empty places included
+    useful_runs: float
+
+
+class Pricer:
+    """Prices strategies for one graph on one cluster. Whatever two of them share is worked out once."""
+
+    def __init__(self, graph: Graph, cluster: Cluster, pinned_rules: Mapping[str, Axes]) -> None:
+        self.graph, self.cluster = graph, cluster
+        self.book = RuleBook(graph, pinned_rules)
+        self._optimizer = optimizer_state(graph.objective)
+        self._flows: dict[Segment, Flow] = {}
+        self._segments: dict[tuple[object, ...], SegmentPrice] = {}
+        self._states: dict[tuple[object, ...], StatePrice] = {}
+        self._links: dict[tuple[int, ...], timing.Links] = {}
+        self._capacity = cluster.capacity_bytes
+
+    def layout(self, strategy: Strategy) -> Layout:
+        graph = self.graph
+        return Layout(
+            strategy=strategy,
+            rules=self.book.rules(strategy),
+            parameters=self._state(strategy).places,
+            replica_axes=self._replica_axes(strategy),
+            batch_dimensions=tuple(tensor.names for tensor in graph.batch),
+            stream_dimensions=graph.stream.names if graph.stream else (),
+            embed_reads=tuple(graph.embed.weights) if graph.embed else (),
+            head_reads=tuple(graph.head.weights),
+            loss_scaling=graph.uses_float16,
+        )
+
+    @cached_property
+    def model_flops(self) -> float:
+        """Of a step with nothing split, padded or recomputed: the backward pass counts as two forward ones."""
+        whole = {**dict.fromkeys(MESH_AXES, 1), ROWS: 1}
+        forward = [
+            price_segment(self._flow(s), Rules(), whole, self.cluster).model_flops
+            for s in self.graph.segments
+        ]
+        return 3 * (
+            sum(forward) + (forward[1] * (self.graph.objective.layers - 1) if self.graph.embed else 0)
+        )
+
+    @cached_property
+    def peak_flops(self) -> float:
+        """One device's, in the dtype of the model's matmuls."""
+        ops = [op for segment in self.graph.segments for op in segment.forward if op.kind == "matmul"]
+        return timing.peak_flops(self.cluster, min((op.inputs[0].itemsize for op in ops), default=4))
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """The parameters, their moments and their gradients, unsplit."""
+        return sum(self._state(Strategy()).memory_bytes.values())
+
+    def state_may_fit(self, mesh: Strategy) -> bool:
+        """False only if the state overflows a device even when split perfectly."""
+        return self.state_bytes / mesh.devices <= self._capacity
+
+    def price(self, strategy: Strategy) -> Price:
+        uses, state = self._uses(strategy), self._state(strategy)
+        links = self._links_of(strategy)
+        seconds = dict.fromkeys(("compute", "bubble", *MESH_AXES[1:], "pp"), 0.0)
+        for use in uses:
+            once = use.price.seconds + timing.memory_seconds(self.cluster, state.handling_bytes(use.segment))
+            seconds["compute"] += once * use.useful_runs
+            seconds["bubble"] += once * (use.runs - use.useful_runs)
+            # Weights and gradients can move while other work runs. An activation is needed at once.
+            moving = _seconds_by_axis(links, state.traffic(use.segment, use.price.gradients), combined=True)
+            hidden = self.cluster.hardware.overlap * min(1.0, once / (sum(moving.values()) or 1))
+            for axis, spent in moving.items():
+                seconds[axis] += use.runs * spent * (1 - hidden)
+        seconds["compute"] += timing.memory_seconds(self.cluster, state.update_bytes)
+        exposed = _seconds_by_axis(
+            links, [*self._activation_traffic(strategy, uses), *self._wire_traffic(strategy)]
+        )
+        for part in (exposed, _seconds_by_axis(links, state.step_traffic, combined=True)):
+            for axis, spent in part.items():
+                seconds[axis] += spent
+        return Price(strategy, self._memory(strategy, uses, state), seconds)
+
+    def collectives(self, strategy: Strategy) -> list[Collective]:
+        """All that a step runs, with equal ones counted together."""
+        uses, state = self._uses(strategy), self._state(strategy)
+        found = [
+            *self._activation_traffic(strategy, uses),
+            *self._wire_traffic(strategy),
+            *state.step_traffic,
+        ]
+        for use in uses:
+            found += [
+                c._replace(count=c.count * use.runs) for c in state.traffic(use.segment, use.price.gradients)
+            ]
+        counts: dict[Collective, int] = defaultdict(int)
+        for collective in found:
+            axes = tuple(axis for axis in MESH_AXES if axis in collective.axes)
+            counts[collective._replace(axes=axes, count=0)] += collective.count
+        return [collective._replace(count=count) for collective, count in counts.items()]
+
+    def _memory(self, strategy: Strategy, uses: list[_Use], state: StatePrice) -> dict[str, int]:
+        graph, schedule = self.graph, Schedule.of(strategy)
+        working = max(use.price.working_bytes + state.gathered_bytes(use.segment) for use in uses)
+        if graph.stream is None:
+            activations = uses[0].price.residual_bytes
+            working -= activations
+        else:
+            places = schedule.ring_slots * schedule.layers_per_chunk(graph.objective.layers)
+            streams = schedule.waiting_slots + (2 if strategy.pp > 1 else 0)
+            activations = places * uses[1].price.residual_bytes + streams * self._stream_bytes(strategy)[1]
+        batch = sum(math.prod(t.shape) * t.itemsize for t in graph.batch) // (strategy.dp * strategy.fsdp)
+        kinds = state.memory_bytes | {"activations": activations + batch, "working": working}
+        return {
+            "peak": sum(kinds.values()),
+            "reserve": int(RESERVE * self._capacity),
+            "capacity": self._capacity,
+            **kinds,
+        }
+
+    def _uses(self, strategy: Strategy) -> list[_Use]:
+        graph, count = self.graph, strategy.microbatches
+        ends = [_Use(s, self._segment(s, strategy), count, count) for s in (graph.embed, graph.head) if s]
+        if graph.embed is None:
+            return ends
+        block, schedule, layers = graph.block(strategy.remat), Schedule.of(strategy), graph.objective.layers
+        runs = schedule.ticks_each_way * schedule.layers_per_chunk(layers)
+        return [
+            ends[0],
+            _Use(block, self._segment(block, strategy), runs, count * layers / strategy.pp),
+            ends[1],
+        ]
+
+    def _segment(self, segment: Segment, strategy: Strategy) -> SegmentPrice:
+        parts = strategy.dp * strategy.fsdp * strategy.microbatches
+        pp = 1 if segment.name == "block" else strategy.pp
+        key = segment, parts, strategy.tp, strategy.cp, pp, strategy.sequence_parallel
+        if key not in self._segments:
+            rules = self.book.rules(replace(strategy, dp=1, fsdp=1, pp=pp))
+            rules = Rules(((BATCH, (ROWS,)), *rules.pairs))
+            self._segments[key] = price_segment(
+                self._flow(segment), rules, {**strategy.sizes, ROWS: parts}, self.cluster
+            )
+        return self._segments[key]
+
+    def _flow(self, segment: Segment) -> Flow:
+        if segment not in self._flows:
+            self._flows[segment] = Flow(segment, self.graph.compute_dtypes)
+        return self._flows[segment]
+
+    def _state(self, strategy: Strategy) -> StatePrice:
+        replica_axes = self._replica_axes(strategy)
+        places = Schedule.of(strategy).layers_per_chunk(self.graph.objective.layers) * strategy.chunks
+        key = (
+            *strategy.sizes.values(),
+            strategy.zero,
+            strategy.sequence_parallel,
+            strategy.defers_reduction,
+            places,
+            replica_axes,
+        )
+        if key not in self._states:
+            self._states[key] = StatePrice(self.graph, self.book, self._optimizer, strategy, replica_axes)
+        return self._states[key]
+
+    def _links_of(self, strategy: Strategy) -> timing.Links:
+        key = tuple(strategy.sizes.values())
+        if key not in self._links:
+            self._links[key] = timing.Links(self.cluster, strategy.sizes)
+        return self._links[key]
+
+    def _replica_axes(self, strategy: Strategy) -> Axes:
+        """Replicas split rows, so they are used only where the trace shows that this changes nothing."""
+        wanted = strategy.dp > 1 and (strategy.microbatches > 1 or self.graph.stream is not None)
+        return (
+            strategy.active("dp", "cp")
+            if wanted and not self.graph.coupling(BATCH)
+            else strategy.active("cp")
+        )
+
+    def _activation_traffic(self, strategy: Strategy, uses: list[_Use]) -> Iterator[Collective]:
+        rows = strategy.active("dp", "fsdp")
+        for use in uses:
+            for c in use.price.collectives:
+                if axes := (*rows, *(axis for axis in c.axes if axis != ROWS)) if ROWS in c.axes else c.axes:
+                    yield Collective(c.kind, axes, c.dtype, c.bytes, c.count * use.runs, c.why)
+
+    def _stream_bytes(self, strategy: Strategy) -> tuple[int, int]:
+        """A microbatch's stream on one device: inside a stage, and between stages."""
+        stream = self.graph.stream
+        assert stream is not None
+        shape = (stream.shape[0] // strategy.microbatches, *stream.shape[1:])
+        spec = self.book.rules(strategy).spec(stream.names)
+        wire = wire_spec(spec, strategy.sizes) if strategy.pp > 1 else spec
+        inside, between = (
+            math.prod(local_shape(shape, own, strategy.sizes)) * stream.itemsize for own in (spec, wire)
+        )
+        return inside, between
+
+    def _wire_traffic(self, strategy: Strategy) -> Iterator[Collective]:
+        if strategy.pp == 1 or self.graph.stream is None:
+            return
+        dtype, (inside, between) = self.graph.stream.dtype, self._stream_bytes(strategy)
+        handovers, count = 2 * Schedule.of(strategy).ticks_each_way, strategy.microbatches
+        yield Collective(
+            "collective-permute", ("pp",), dtype, between, handovers, "hands the stream to the next stage"
+        )
+        yield Collective(
+            "all-reduce", ("pp",), dtype, between, count, "shares the last stage's result for the head"
+        )
+        yield Collective(
+            "all-reduce",
+            ("pp",),
+            dtype,
+            between,
+            count,
+            "shares the first stage's gradient for the embedding",
+        )
+        if inside != between:
+            yield Collective(
+                "all-gather",
+                ("tp",),
+                dtype,
+                inside,
+                handovers + 2 * count,
+                "joins the stream after it crosses pp",
+            )
+
+
+def _seconds_by_axis(
+    links: timing.Links, collectives: list[Collective], combined: bool = False
+) -> dict[str, float]:
+    """A group's time is shared among its axes. With `combined`, XLA merges like collectives into one call."""
+    totals: dict[tuple[str, Axes], list[int]] = {}
+    for kind, axes, _, size, count, _ in collectives:
+        total = totals.setdefault((kind, axes), [0, 0])
+        total[0] += size * count
+        total[1] = max(total[1], count) if combined else total[1] + count
+    seconds: dict[str, float] = defaultdict(float)
+    for (kind, axes), (size, calls) in totals.items():
+        for axis in axes:
+            seconds[axis] += links.seconds(kind, axes, size, calls) / len(axes)
+    return seconds

@@ -1,0 +1,88 @@
+"""Chooses the rules: which logical names tp and pp split. It goes by the traced program, never by a name."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+
+from spmdplan.graph.ops import Op
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.layout import Strategy
+from spmdplan.layout.rules import BATCH, LENGTH, Axes, Rules
+
+
+class RuleBook:
+    def __init__(self, graph: Graph, pinned: Mapping[str, Axes]) -> None:
+        self._graph = graph
+        self.pinned = {name: axes for name, axes in pinned.items() if name not in (BATCH, LENGTH)}
+        stacked = set(graph.objective.stacked)
+        self._weights = [
+            {name for name in t.names[path in stacked :] if name} for path, t in graph.parameters.items()
+        ]
+        self.in_block = {name for path in stacked for name in graph.parameters[path].names[1:] if name}
+        self._ops = [op for segment in graph.segments for op in segment.ops]
+
+    @cached_property
+    def groups(self) -> dict[str, tuple[str, int, int]]:
+        """For each name whose entries serve runs of another's, as kv heads do: that name, and both sizes."""
+        found = {}
+        for op in self._ops:
+            if op.kernel and op.kernel.groups and set(op.kernel.groups) <= op.names.keys():
+                follower, leader = op.kernel.groups
+                if op.names[follower] != op.names[leader]:
+                    found[op.names[follower]] = op.names[leader], op.sizes[follower], op.sizes[leader]
+        return found
+
+    @cached_property
+    def splittable(self) -> list[str]:
+        """Names of which no weight has two, taken in order of the least traffic for the work that they share out."""
+        stream = self._graph.stream.names if self._graph.stream else ()
+        blocked = {BATCH, LENGTH, *stream, *self.pinned}.union(*(op.unsplittable() for op in self._ops))
+        work: Counter[str] = Counter()
+        traffic: Counter[str] = Counter()
+        for op in self._ops:
+            for name in set(op.names.values()):
+                work[name] += _multiplications(op)
+                traffic[name] += op.count * sum(math.prod(t.shape) for t in op.outputs if name not in t.names)
+        names = sorted(name for name in set().union(*self._weights) - blocked if work[name])
+        taken = [name for name, axes in self.pinned.items() if "tp" in axes]
+        chosen: list[str] = []
+        for name in sorted(names, key=lambda name: traffic[name] / work[name]):
+            if not any(name in weight and weight.intersection(taken + chosen) for weight in self._weights):
+                chosen.append(name)
+        return chosen
+
+    def rules(self, strategy: Strategy) -> Rules:
+        """Pins come first and `length` last, so sequence parallelism splits only what tp leaves whole."""
+        pairs = [(BATCH, strategy.active("dp", "fsdp"))]
+        pairs += [
+            (name, strategy.active(*(a for a in ("pp", "tp") if a in axes)))
+            for name, axes in self.pinned.items()
+        ]
+        for name in self.splittable:
+            if self._keeps_in_step(name, strategy.tp):
+                pairs.append(
+                    (name, strategy.active("tp") if name in self.in_block else strategy.active("pp", "tp"))
+                )
+        pairs.append(
+            (LENGTH, strategy.active("cp", "tp") if strategy.sequence_parallel else strategy.active("cp"))
+        )
+        return Rules(tuple((name, axes) for name, axes in pairs if axes))
+
+    def _keeps_in_step(self, name: str, tp: int) -> bool:
+        if name not in self.groups:
+            return True
+        leader, size, leader_size = self.groups[name]
+        is_split = leader in self.splittable or "tp" in self.pinned.get(leader, ())
+        return is_split and in_step(size, leader_size, tp)
+
+
+def in_step(size: int, leader_size: int, ways: int) -> bool:
+    """Whether each device's piece of a grouped dimension is the one that its piece of the leader reads."""
+    return size == leader_size or size % ways == 0
+
+
+def _multiplications(op: Op) -> float:
+    if op.kernel:
+        return op.count * op.kernel.work(op.sizes, 1).model_flops / 2
+    return op.count * op.window * math.prod(op.sizes.values()) if op.kind == "matmul" else 0

@@ -1,0 +1,200 @@
+"""Every strategy that keeps the pins, and the reason when there is none."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, get_args
+
+from spmdplan.config.schema import Pins
+from spmdplan.errors import InputError, nearest_values, suggest
+from spmdplan.graph.optimizer import treats_layers_alike
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.layout import Remat, Strategy
+from spmdplan.layout.rules import BATCH, LENGTH, MESH_AXES, ceil_div, divisors
+from spmdplan.planner.placement import dimensions_of
+
+_NEEDS_STAGES = "needs the model's embedding, block and head; pass `stages` to parallelize"
+
+
+class Space:
+    def __init__(self, graph: Graph, devices: int, pins: Pins) -> None:
+        self._graph, self._devices = graph, devices
+        self._rows, self._layers = graph.objective.rows, graph.objective.layers
+        self._lengths = [n for t in graph.batch for name, n in zip(t.names, t.shape) if name == LENGTH]
+        self.pins = pins = self._with_implied(pins)
+        self._check_model(pins)
+        self._check_devices(pins)
+
+    def meshes(self) -> list[Strategy]:
+        """The factorisations of the device count that have at least one strategy."""
+        meshes = [
+            Strategy(**dict(zip(MESH_AXES, sizes)))
+            for sizes in self._factorisations(self._devices, MESH_AXES)
+        ]
+        if not meshes:
+            pinned = " x ".join(f"parallel.{a} = {n}" for a in MESH_AXES if (n := getattr(self.pins, a)))
+            used = math.prod(getattr(self.pins, axis) or 1 for axis in MESH_AXES)
+            raise InputError(
+                f"{pinned} uses {used} of cluster.devices = {self._devices}, and this model cannot use "
+                f"the free axes for the rest; free a pin, or use cluster.devices = {used}"
+            )
+        usable = [mesh for mesh in meshes if self._batching(mesh)]
+        if not usable:
+            raise InputError(self._why_no_batching(meshes))
+        return usable
+
+    def strategies(self, mesh: Strategy) -> Iterator[Strategy]:
+        """A choice that can have no effect on this mesh is not tried. GPipe is 1F1B's time in more memory."""
+        pins, staged = self.pins, self._graph.stream is not None
+        for (microbatches, chunks), zero, sequence_parallel, remat in itertools.product(
+            self._batching(mesh),
+            _options(pins.zero, range(3 if mesh.dp * mesh.cp > 1 else 1)),
+            _options(pins.sequence_parallel, (False, True)[: 1 + bool(mesh.tp > 1 and self._lengths)]),
+            _options(pins.remat, get_args(Remat) if staged else ["none"]),
+        ):
+            if zero == 2 and pins.zero is None and microbatches == mesh.pp == 1:
+                continue  # ZeRO 1 already scatters a lone microbatch's gradients
+            yield Strategy(
+                **mesh.sizes,
+                zero=zero,
+                sequence_parallel=sequence_parallel,
+                microbatches=microbatches,
+                remat=remat,
+                schedule=pins.schedule or "1f1b",
+                virtual_stages=chunks,
+            )
+
+    def _factorisations(self, devices: int, axes: Sequence[str]) -> Iterator[tuple[int, ...]]:
+        if not axes:
+            yield from [()] * (devices == 1)
+            return
+        pinned = getattr(self.pins, axes[0])
+        for size in divisors(devices):
+            if size == pinned or (pinned is None and self._can_use(axes[0], size)):
+                yield from ((size, *rest) for rest in self._factorisations(devices // size, axes[1:]))
+
+    def _can_use(self, axis: str, size: int) -> bool:
+        if size > 1 and axis == "cp":
+            return all(length % size == 0 for length in self._lengths) and not self._graph.coupling(LENGTH)
+        return size == 1 or axis != "pp" or size <= self._layers
+
+    def _batching(self, mesh: Strategy) -> list[tuple[int, int]]:
+        """Microbatch counts, each with a number of virtual stages that can take it."""
+        rows, spare = divmod(self._rows, mesh.dp * mesh.fsdp)
+        if spare:
+            return []
+        counts = _options(self.pins.microbatches, [1] if self._graph.coupling(BATCH) else divisors(rows))
+        return [
+            (count, chunks)
+            for count in counts
+            for chunks in _options(self.pins.virtual_stages, self._chunk_counts(mesh.pp))
+            if rows % count == 0 and (chunks == 1 or count % mesh.pp == 0)
+        ]
+
+    def _chunk_counts(self, pp: int) -> list[int]:
+        """For each depth of chunk, the fewest chunks that hold all the layers."""
+        if pp == 1 or not self._may_interleave:
+            return [1]
+        most = ceil_div(self._layers, pp)
+        return sorted({ceil_div(most, depth) for depth in range(1, most + 1)})
+
+    @cached_property
+    def _may_interleave(self) -> bool:
+        return treats_layers_alike(self._graph.objective)
+
+    def _why_no_batching(self, meshes: list[Strategy]) -> str:
+        pins = self.pins
+        count = pins.microbatches or 1
+        for mesh in meshes:
+            if self._rows % (mesh.dp * mesh.fsdp * count) == 0:  # so interleaving is the obstacle
+                rows = self._rows // (mesh.dp * mesh.fsdp)
+                working = ", ".join(str(n) for n in divisors(rows) if n % mesh.pp == 0)
+                unit = mesh.dp * mesh.fsdp * mesh.pp
+                advice = (
+                    f"use parallel.microbatches = {working}"
+                    if working
+                    else f"none divides train.global_batch = {self._rows}; use a batch of {_multiples_near(self._rows, [unit])}, "
+                    f"and microbatches = {mesh.pp}, {2 * mesh.pp} or any multiple that divides it"
+                )
+                given = f", not parallel.microbatches = {count}" if pins.microbatches else ""
+                return f"parallel.virtual_stages = {pins.virtual_stages} needs microbatches in multiples of pp = {mesh.pp}{given}; {advice}"
+        units = sorted({mesh.dp * mesh.fsdp * count for mesh in meshes})
+        return (
+            f"train.global_batch = {self._rows} does not divide by dp x fsdp x microbatches = {units[0]}; "
+            f"use {_multiples_near(self._rows, units)}"
+        )
+
+    def _with_implied(self, pins: Pins) -> Pins:
+        """Checks the pinned rules. One on the batch, the length or the layers is a statement about mesh axes."""
+        graph = self._graph
+        stacks = {dimensions_of(graph, path)[0] for path in graph.objective.stacked}
+        known = {BATCH, *(name for path in graph.parameters for name in dimensions_of(graph, path))}
+        known.update([LENGTH] * bool(self._lengths))
+        in_block = {name for path in graph.objective.stacked for name in dimensions_of(graph, path)}
+        in_block.update(graph.stream.names if graph.stream else ())
+        implied: dict[str, tuple[Any, str]] = {}
+        for name, axes in pins.rules.items():
+            key = f"parallel.rules.{name}"
+            if name not in known:
+                raise InputError(f"{key} names no logical axis of this model; {suggest(name, sorted(known))}")
+            own = {BATCH: ("dp", "fsdp"), LENGTH: ("cp", "tp"), **dict.fromkeys(stacks, ("pp",))}.get(name)
+            allowed = own or (("tp", "fsdp") if name in in_block else ("pp", "tp", "fsdp"))
+            if not set(axes) <= set(allowed):
+                raise InputError(f"{key} = {list(axes)} cannot be run; use {', '.join(allowed)} or []")
+            implied |= {axis: (1, key) for axis in own or () if axis not in axes and axis != "tp"}
+            if name == LENGTH:
+                implied["sequence_parallel"] = "tp" in axes, key
+        for field, (value, key) in implied.items():
+            if getattr(pins, field) not in (None, value):
+                raise InputError(f"{key} contradicts parallel.{field}; remove one of them")
+        return pins.model_copy(update={field: value for field, (value, _) in implied.items()})
+
+    def _check_model(self, pins: Pins) -> None:
+        if self._graph.stream is None and (pins.pp or 1) > 1:
+            raise InputError(f"parallel.pp = {pins.pp}: a pipeline {_NEEDS_STAGES}")
+        if self._graph.stream is None and pins.remat not in (None, "none"):
+            raise InputError(f"parallel.remat = {pins.remat!r} {_NEEDS_STAGES}")
+        if pins.sequence_parallel and pins.tp != 1 and not self._lengths and not self._graph.objective.names:
+            raise InputError("parallel.sequence_parallel needs activations with a dimension named length")
+        if pins.cp and pins.cp > 1:
+            if reason := self._graph.coupling(LENGTH):
+                raise InputError(f"parallel.cp = {pins.cp} cannot split this model's rows: {reason}")
+            if length := next((length for length in self._lengths if length % pins.cp), None):
+                raise InputError(
+                    f"data.seq_len = {length} does not divide by parallel.cp = {pins.cp}; use {_multiples_near(length, [pins.cp])}"
+                )
+        if (pins.virtual_stages or 1) > 1 and pins.pp != 1 and self._layers and not self._may_interleave:
+            raise InputError(
+                f"parallel.virtual_stages = {pins.virtual_stages} reorders the stack of layers, and this optimizer's "
+                "update depends on the stack's order or depth; use 1"
+            )
+
+    def _check_devices(self, pins: Pins) -> None:
+        pinned = {axis: size for axis in MESH_AXES if (size := getattr(pins, axis))}
+        product, is_whole = math.prod(pinned.values()), len(pinned) == len(MESH_AXES)
+        if product == self._devices or (self._devices % product == 0 and not is_whole):
+            return
+        fixes = []
+        for axis, size in pinned.items():
+            room, spare = divmod(self._devices, product // size)
+            if not spare and (size > 1 or product < self._devices):
+                fixes.append(
+                    f"parallel.{axis} = {nearest_values(size, [room] if is_whole else divisors(room))}"
+                )
+        shown = " x ".join(f"parallel.{axis} = {size}" for axis, size in pinned.items())
+        devices = product if is_whole else _multiples_near(self._devices, [product])
+        raise InputError(
+            f"{shown} needs {'' if is_whole else 'a multiple of '}{product} devices, but cluster.devices = "
+            f"{self._devices}; use {', or '.join([*fixes[:3], f'cluster.devices = {devices}'])}"
+        )
+
+
+def _options(pinned: Any, free: Sequence[Any]) -> Sequence[Any]:
+    return free if pinned is None else [pinned]
+
+
+def _multiples_near(value: int, units: Sequence[int]) -> str:
+    return nearest_values(
+        value, [n * unit for unit in units for n in (value // unit, value // unit + 1) if n]
+    )

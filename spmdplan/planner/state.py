@@ -1,0 +1,174 @@
+"""What parameters, moments and gradients cost under one placement: the bytes held, handled and sent."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from spmdplan.graph.ops import Segment
+from spmdplan.graph.optimizer import OptimizerState
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.layout import Strategy
+from spmdplan.layout.rules import Axes, Spec, local_shape, ways
+from spmdplan.planner.collectives import ROWS, Collective, PartialGradient
+from spmdplan.planner.placement import added_axes, place
+from spmdplan.planner.rules import RuleBook
+
+_SUM_BYTES = 4  # gradient sums are float32
+
+
+class _Parameter:
+    """One parameter's elements on a device under each of its specs. For a stack, they are one layer's."""
+
+    def __init__(self, graph: Graph, path: str, book: RuleBook, strategy: Strategy) -> None:
+        self.place = own = place(graph, path, book.rules(strategy), book.pinned, strategy)
+        shape = own.arranged_shape(strategy)
+
+        def elements(spec: Spec) -> int:
+            return math.prod(local_shape(shape, spec, strategy.sizes)[own.stacked :])
+
+        self.layers = local_shape(shape, own.stored, strategy.sizes)[0] if own.stacked else 1
+        self.compute, self.held, self.stored = map(elements, (own.compute, own.held, own.stored))
+        self.fsdp_axes, self.zero_axes = added_axes(own.compute, own.held), added_axes(own.held, own.stored)
+        self.itemsize, self.compute_itemsize = graph.parameters[path].itemsize, graph.compute_dtypes[path][1]
+
+
+class StatePrice:
+    def __init__(
+        self, graph: Graph, book: RuleBook, optimizer: OptimizerState, strategy: Strategy, replica_axes: Axes
+    ) -> None:
+        self._strategy, self._replica_axes = strategy, replica_axes
+        self._own_sums = bool(replica_axes) and strategy.defers_reduction
+        self._parameters = {path: _Parameter(graph, path, book, strategy) for path in graph.parameters}
+        self._traffic: dict[Segment, list[Collective]] = {}
+        self.places = {path: p.place for path, p in self._parameters.items()}
+        each = self._parameters.values()
+        moments = sum(
+            p.layers * p.stored * optimizer.bytes_per_element[path] for path, p in self._parameters.items()
+        )
+        self.memory_bytes = {
+            "parameters": sum(p.layers * p.stored * p.itemsize for p in each),
+            "gradients": sum(p.layers * self._sum_elements(p) * _SUM_BYTES for p in each),
+            "optimizer": moments + optimizer.other_bytes,
+            "weight_copies": sum(p.layers * p.held * p.compute_itemsize for p in each if p.zero_axes),
+        }
+
+    def _sum_elements(self, parameter: _Parameter) -> int:
+        return parameter.held if self._own_sums else parameter.stored
+
+    @cached_property
+    def update_bytes(self) -> int:
+        """Memory traffic once a step: the state is read and written; the sums zeroed, measured and applied."""
+        held = self.memory_bytes
+        return 2 * (held["parameters"] + held["optimizer"]) + 3 * held["gradients"] + held["weight_copies"]
+
+    def handling_bytes(self, segment: Segment) -> int:
+        """Memory traffic for each run of a segment: its weights are cast for each pass, and its gradients added."""
+        total = 0
+        for path in segment.weights:
+            p = self._parameters[path]
+            source_itemsize = p.compute_itemsize if p.zero_axes else p.itemsize
+            total += _gathers(segment) * p.held * (source_itemsize + p.compute_itemsize)
+            total += 3 * self._sum_elements(p) * _SUM_BYTES
+        return total
+
+    def gathered_bytes(self, segment: Segment) -> int:
+        """The copies that a segment computes with. While one layer runs, the next is being gathered."""
+        each = [self._parameters[path] for path in segment.weights]
+        copied = (
+            p
+            for p in each
+            if p.fsdp_axes or p.place.stacked or (p.compute_itemsize != p.itemsize and not p.zero_axes)
+        )
+        return sum(
+            p.compute * p.compute_itemsize * (1 + bool(p.fsdp_axes and p.place.stacked)) for p in copied
+        )
+
+    def traffic(self, segment: Segment, gradients: Sequence[PartialGradient]) -> list[Collective]:
+        """The collectives on weights and gradients for each run of a segment."""
+        if segment not in self._traffic:
+            self._traffic[segment] = list(self._find_traffic(segment, gradients))
+        return self._traffic[segment]
+
+    def _find_traffic(self, segment: Segment, gradients: Sequence[PartialGradient]) -> Iterator[Collective]:
+        for path in segment.weights:
+            p = self._parameters[path]
+            if p.fsdp_axes:
+                size = p.held * self._strategy.fsdp * p.compute_itemsize
+                yield Collective(
+                    "all-gather",
+                    p.fsdp_axes,
+                    p.place.compute_dtype,
+                    size,
+                    _gathers(segment),
+                    f"gathers {path} for the {segment.name}",
+                )
+        rows = self._strategy.active("dp", "fsdp")
+        for term in gradients:
+            p = self._parameters[term.path]
+            axes = tuple(
+                a
+                for axis in term.axes
+                for a in (rows if axis == ROWS else (axis,))
+                if a not in self._replica_axes
+            )
+            scattered = p.fsdp_axes + p.zero_axes
+            for c in self._reduction(term.path, axes, scattered, p.compute, term.dtype, term.itemsize):
+                yield c._replace(bytes=c.bytes // term.pieces, count=term.pieces)
+        if not self._own_sums:
+            for path in segment.weights:
+                p = self._parameters[path]
+                yield from self._reduction(path, self._replica_axes, p.zero_axes, p.held)
+
+    @cached_property
+    def step_traffic(self) -> list[Collective]:
+        """The collectives that run once a step."""
+        found = []
+        for path, p in self._parameters.items():
+            if p.zero_axes:
+                size = p.layers * p.stored * ways(p.zero_axes, self._strategy.sizes) * p.compute_itemsize
+                found.append(
+                    Collective(
+                        "all-gather",
+                        p.zero_axes,
+                        p.place.compute_dtype,
+                        size,
+                        1,
+                        f"gathers the updated {path} (ZeRO)",
+                    )
+                )
+            if self._own_sums:
+                found += self._reduction(path, self._replica_axes, p.zero_axes, p.layers * p.held)
+        if axes := self._strategy.active(*self._strategy.sizes):
+            found.append(
+                Collective(
+                    "all-reduce",
+                    axes,
+                    "float32",
+                    3 * _SUM_BYTES,
+                    1,
+                    "sums the loss, its weight and the gradient's norm",
+                )
+            )
+        return found
+
+    def _reduction(
+        self,
+        path: str,
+        axes: Axes,
+        kept_split: Axes,
+        elements: int,
+        dtype: str = "float32",
+        itemsize: int = _SUM_BYTES,
+    ) -> Iterator[Collective]:
+        """Over the axes on which the result is split, a reduction is a scatter; the rest follows on the pieces."""
+        why = f"sums the gradient of {path}"
+        if scattered := tuple(axis for axis in axes if axis in kept_split):
+            yield Collective("reduce-scatter", scattered, dtype, elements * itemsize, 1, why)
+            elements = math.ceil(elements / ways(scattered, self._strategy.sizes))
+        if others := tuple(axis for axis in axes if axis not in kept_split):
+            yield Collective("all-reduce", others, dtype, elements * itemsize, 1, why)
+
+
+def _gathers(segment: Segment) -> int:
+    """A block's weights are fetched for each pass. The other segments run both passes on one copy."""
+    return 2 if segment.name == "block" else 1

@@ -1,0 +1,1 @@
+"""Draws the plain documents that `--json` prints."""

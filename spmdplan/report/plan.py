@@ -1,0 +1,164 @@
+"""A plan's document as plain text."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from spmdplan.report.units import duration, printable, size
+
+Document = Mapping[str, Any]
+
+_AXES = ("dp", "fsdp", "tp", "cp", "pp")
+_TOTALS = ("peak", "reserve", "capacity")
+
+
+def plan_text(plan: Document) -> str:
+    sections = (_heading, _memory, _time, _shardings, _stages, _collectives, _alternatives, _notes)
+    return printable("\n\n".join(text for section in sections if (text := "\n".join(section(plan)))))
+
+
+def layout_text(layout: Document) -> str:
+    parts = [" x ".join(f"{axis} {layout[axis]}" for axis in _AXES if layout[axis] > 1) or "one device"]
+    parts += [f"ZeRO {layout['zero']}"] * bool(layout["zero"])
+    parts += ["sequence parallel"] * layout["sequence_parallel"]
+    parts += [f"{layout['microbatches']} microbatches"] * (layout["microbatches"] > 1)
+    if layout["pp"] > 1:
+        parts.append({"1f1b": "1F1B", "gpipe": "GPipe"}[layout["schedule"]])
+        parts += [f"{layout['virtual_stages']} virtual stages"] * (layout["virtual_stages"] > 1)
+    return ", ".join([*parts, f"remat {layout['remat']}"])
+
+
+def misfit_text(plan: Document) -> str:
+    memory = plan["memory_bytes"]
+    largest = max((kind for kind in memory if kind not in _TOTALS), key=memory.__getitem__)
+    return (
+        f"the plan does not fit: a device needs {size(memory['peak'] + memory['reserve'])} and has "
+        f"{size(memory['capacity'])}, and the largest part is {largest.replace('_', ' ')}. "
+        f"To make it fit: {'; or '.join(plan['remedies'])}."
+    )
+
+
+def _table(title: str, rows: Sequence[Sequence[str]], align: str) -> Iterator[str]:
+    if rows:
+        yield title
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        for row in rows:
+            yield (
+                "  "
+                + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip()
+            )
+
+
+def _heading(plan: Document) -> Iterator[str]:
+    model, cluster = plan["model"], plan["cluster"]
+    name = (model["preset"] or model["family"]) if model else "a model"
+    yield f"Plan for {name}, {plan['parameters']:,} parameters, on {cluster['devices']:,} x {cluster['device']}"
+    if model:
+        sizes = model["sizes"]
+        shown = [
+            key
+            for key in sizes
+            if key in ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", *model["overridden"])
+        ]
+        yield "  model      " + ", ".join(
+            f"{key} {sizes[key]}" + " (overridden)" * (key in model["overridden"]) for key in shown
+        )
+        yield f"  batch      {model['global_batch']:,} x {model['seq_len']:,} tokens, " + ", ".join(
+            [model["precision"], *plan["kernels"]]
+        )
+    yield f"  layout     {layout_text(plan['layout'])}"
+    if plan["pinned"]:
+        yield f"  pinned     {', '.join(plan['pinned'])}"
+    yield (
+        f"  predicted  {duration(plan['step_seconds'])} a step, "
+        f"{plan['tokens_per_second_per_device']:,.0f} tokens/s a device, {plan['mfu']:.1%} MFU"
+    )
+    if not plan["fits"]:
+        yield f"  DOES NOT FIT; {'; or '.join(plan['remedies'])}"
+
+
+def _memory(plan: Document) -> Iterator[str]:
+    memory = plan["memory_bytes"]
+    kinds = [kind for kind in memory if kind not in _TOTALS and memory[kind]]
+    rows = [(kind.replace("_", " "), size(memory[kind]), "") for kind in kinds]
+    rows.append(
+        (
+            "peak",
+            size(memory["peak"]),
+            f"of {size(memory['capacity'])}, less a reserve of {size(memory['reserve'])}",
+        )
+    )
+    return _table("Memory on each device", rows, "<><")
+
+
+def _time(plan: Document) -> Iterator[str]:
+    rows = [
+        (
+            f"waiting on {cause}" if cause in _AXES else cause,
+            duration(spent),
+            f"{spent / plan['step_seconds']:.0%}",
+        )
+        for cause, spent in plan["seconds"].items()
+        if spent
+    ]
+    return _table("Time in each step", rows, "<>>")
+
+
+def _shardings(plan: Document) -> Iterator[str]:
+    rows = []
+    for path, own in plan["shardings"].items():
+        dimensions = (
+            f"{name}/{'+'.join(axes)}" if axes else name for name, axes in zip(own["dimensions"], own["spec"])
+        )
+        padding = f", padded to {' x '.join(map(str, own['padded_shape']))}" * (
+            own["shape"] != own["padded_shape"]
+        )
+        rows.append((path, f"[{', '.join(dimensions)}]", " x ".join(map(str, own["shape"])) + padding))
+    return _table("PartitionSpecs, as [dimension/mesh axes]", rows, "<<<")
+
+
+def _stages(plan: Document) -> Iterator[str]:
+    def runs(layers: list[int]) -> str:
+        groups = [
+            [layer for _, layer in run]
+            for _, run in itertools.groupby(enumerate(layers), lambda p: p[1] - p[0])
+        ]
+        return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in groups) or "none"
+
+    rows = [(f"stage {index}", runs(layers)) for index, layers in enumerate(plan["stages"])]
+    return _table("Layers on each stage", rows if len(rows) > 1 else [], "<<")
+
+
+def _collectives(plan: Document) -> Iterator[str]:
+    groups = defaultdict(list)
+    for collective in plan["collectives"]:
+        groups[collective["kind"], "+".join(collective["axes"]), collective["dtype"]].append(collective)
+    totals = {key: sum(c["bytes"] * c["count"] for c in group) for key, group in groups.items()}
+    rows = [
+        (
+            *key,
+            size(totals[key]),
+            groups[key][0]["why"] + f", and {len(groups[key]) - 1} more" * (len(groups[key]) > 1),
+        )
+        for key in sorted(groups, key=totals.__getitem__, reverse=True)
+    ]
+    return _table("Collectives in each step", rows, "<<<><")
+
+
+def _alternatives(plan: Document) -> Iterator[str]:
+    rows = [
+        (
+            layout_text(other["layout"]),
+            duration(other["step_seconds"]),
+            f"{other['step_seconds'] / plan['step_seconds'] - 1:+.1%}",
+            size(other["memory_bytes"]["peak"]),
+            "" if other["fits"] else "does not fit",
+        )
+        for other in plan["alternatives"]
+    ]
+    return _table(f"Runners-up, of {plan['candidates']:,} candidates", rows, "<>>><")
+
+
+def _notes(plan: Document) -> Iterator[str]:
+    return _table("Notes", [(note,) for note in plan["notes"]], "<")

@@ -1,0 +1,1 @@
+"""The sharded state and the step that updates it."""

@@ -1,0 +1,21 @@
+"""The compilation cache, which lets a second start of a run skip XLA."""
+
+import os
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+
+def use_compilation_cache() -> None:
+    """Keeps to JAX's own setting if the user has made one. A home that cannot be written to means no cache."""
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "spmdplan", "xla")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return
+    if os.access(folder, os.W_OK):
+        compilation_cache.set_cache_dir(str(folder))
+        compilation_cache.reset_cache()  # JAX may already have decided that it has none

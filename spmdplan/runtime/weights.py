@@ -1,0 +1,41 @@
+"""The way from a master weight to the copy that the model computes with: cast first, then gathered."""
+
+from collections.abc import Mapping
+
+import jax
+
+from spmdplan.layout.layout import Layout, Placement
+from spmdplan.layout.rules import Spec
+from spmdplan.nn.axes import Sharded
+from spmdplan.nn.objective import Weights
+
+
+def held_weights(masters: Weights, layout: Layout, mode: Sharded) -> Weights:
+    """Undoes ZeRO's split, once a step. Without one, there is no copy: the masters are cast as they are used."""
+    places = layout.parameters
+    return {
+        path: x
+        if places[path].held == places[path].stored
+        else _move(x, places[path], places[path].stored, places[path].held, mode)
+        for path, x in masters.items()
+    }
+
+
+def gathered(
+    held: Weights, places: Mapping[str, Placement], mode: Sharded, stack: Spec | None = None
+) -> Weights:
+    """Undoes FSDP's split. With `stack`, these are single layers, after dimensions of that spec.
+
+    They come back in the master's dtype, so that their gradients have it too. The model casts them down again,
+    and XLA drops the pair of casts.
+    """
+
+    def gather(x: jax.Array, place: Placement) -> jax.Array:
+        source, target = (spec if stack is None else stack + spec[1:] for spec in (place.held, place.compute))
+        return _move(x, place, source, target, mode).astype(place.dtype)
+
+    return {path: gather(x, places[path]) for path, x in held.items()}
+
+
+def _move(x: jax.Array, place: Placement, source: Spec, target: Spec, mode: Sharded) -> jax.Array:
+    return mode.pin(mode.pin(x.astype(place.compute_dtype), source), target)

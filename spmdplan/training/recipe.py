@@ -1,0 +1,94 @@
+"""What a config trains: its model, loss and optimizer, in the form that `parallelize` takes."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from spmdplan.config.load import Config
+from spmdplan.config.schema import Optimizer
+from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES
+from spmdplan.nn.objective import Objective
+from spmdplan.nn.parameters import LAYERS, names_of
+
+_DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
+
+
+def precision_of(config: Config, platform: str) -> str:
+    if config.train.precision != "auto":
+        return config.train.precision
+    return "fp32" if platform == "cpu" else "bf16"
+
+
+def objective_of(config: Config, precision: str) -> Objective:
+    model, stages = config.model, LANGUAGE_MODEL_STAGES
+    tokens = jax.ShapeDtypeStruct((config.train.global_batch, config.data.seq_len), jnp.int32)
+    return Objective(
+        init=lambda key: model.build(model.sizes, key, _DTYPES[precision]),
+        loss=stages.loss,
+        optimizer=optimizer_of(config.optimizer, config.train.steps or 1),
+        batch={"inputs": tokens, "targets": tokens},
+        stages=stages,
+    )
+
+
+def trial_batch(config: Config) -> dict[str, np.ndarray]:
+    """Random tokens, which end with the last id: the one beside any padding."""
+    vocab, shape = config.model.sizes.vocab, (config.train.global_batch, config.data.seq_len)
+    inputs, targets = np.random.default_rng(0).integers(0, vocab, (2, *shape), np.int32)
+    inputs[-1, -1] = targets[0, -1] = vocab - 1
+    return {"inputs": inputs, "targets": targets}
+
+
+def description_of(config: Config, precision: str) -> dict[str, Any]:
+    """The `model` entry of a plan's document."""
+    model = config.model
+    return {
+        "family": model.family,
+        "preset": model.preset,
+        "sizes": asdict(model.sizes),
+        "overridden": list(model.overridden),
+        "seq_len": config.data.seq_len,
+        "global_batch": config.train.global_batch,
+        "precision": precision,
+    }
+
+
+def schedule_of(table: Optimizer, steps: int, xp: Any = jnp) -> Callable[[Any], Any]:
+    """The learning rate after `count` updates. With `xp=numpy` it runs on the host, and touches no device.
+
+    Warm-up rises to `lr` at its last step, and so never wastes a step on a rate of zero. The decay starts from
+    `lr` at the next step, and would reach `min_lr` one step after the last.
+    """
+
+    def rate(count: Any) -> Any:
+        done = xp.clip((count - table.warmup_steps) / max(steps - table.warmup_steps, 1), 0, 1)
+        left = {"cosine": (1 + xp.cos(np.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[table.decay]
+        warming = table.lr * (count + 1.0) / max(table.warmup_steps, 1)
+        return xp.where(count < table.warmup_steps, warming, table.lr * left + table.min_lr * (1 - left))
+
+    return rate
+
+
+def optimizer_of(table: Optimizer, steps: int) -> Any:
+    parts = [optax.clip_by_global_norm(table.clip_norm)] if table.clip_norm else []
+    if table.name == "adamw":
+        parts.append(optax.scale_by_adam(table.b1, table.b2, table.eps))
+    if table.weight_decay:
+        parts.append(optax.add_decayed_weights(table.weight_decay, _matrices))
+    return optax.chain(*parts, optax.scale_by_learning_rate(schedule_of(table, steps)))
+
+
+def _matrices(state: nnx.State) -> Any:
+    """Which parameters decay. A stack of vectors is no matrix, and nor is a bias that is laid out by head."""
+
+    def is_matrix(parameter: nnx.Param) -> Any:
+        sides = {"heads" if name == "head_dim" else name.removeprefix("kv_") for name in names_of(parameter)}
+        return jax.tree.map(lambda _: len(sides - {LAYERS}) >= 2, parameter)
+
+    return jax.tree.map(is_matrix, state, is_leaf=lambda node: isinstance(node, nnx.Variable))
