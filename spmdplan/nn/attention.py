@@ -24,7 +24,9 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             kernel = choose_kernel(planning.platform, q.dtype, q.shape[-1])
             return named(_declared(kernel, q.shape[2] // k.shape[2], q, k, v), *_NAMES)
         case Sharded() as mode:
-            return named(_sharded(mode, q, k, v), *_NAMES)
+            # Pinned as they are, so that any gather comes after the rotary embedding, in the compute dtype.
+            kv_names = _NAMES if k.shape == q.shape else (*ROWS, "kv_heads", "head_dim")
+            return named(_sharded(mode, named(q, *_NAMES), named(k, *kv_names), named(v, *kv_names)), *_NAMES)
     return plain(q, k, v)
 
 

@@ -122,6 +122,7 @@ def _forward(
         loss, dx, dtable = _DECLARED([x, cast, targets, mask], [scalar, like(x), like(table, jnp.float32)])
         return loss, (dx, dtable, table)
     rows, by_entry = _specs(mode, names)
+    cast = mode.pin(cast, mode.rules.spec(names))
     losses, dx, dtable = mode.per_device(
         partial(_local, len(table), by_entry),
         [(x, (*rows, ())), (cast, (by_entry, ())), (targets, rows), (mask, rows)],

@@ -188,7 +188,7 @@ class Derivation:
         if not lost:
             return
         is_exchange = set(lost) <= set(axes_of(want))
-        size = self._bytes_as(tensor, want)
+        size = self._bytes_as(tensor, have) * (1 if is_exchange else ways(lost, self.sizes))
         self.extra_bytes[op] = self.extra_bytes.get(op, 0) + size
         key = self.flow.source(tensor), want, op in self.flow.in_backward
         if key not in self._moved:

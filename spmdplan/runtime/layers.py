@@ -118,7 +118,7 @@ class Layers:
             ]
             return (self._pin_stream(self._unless_empty(filled, y, x)), ring), None
 
-        return loop(layer, (self._pin_stream(x), ring), jnp.arange(self._depth), eager=self._mode.eager)[0]
+        return self._over_layers(layer, x, ring)
 
     def backward(self, dy: jax.Array, ring: Ring, sums: Weights, unit: Unit) -> tuple[jax.Array, Weights]:
         def layer(
@@ -140,9 +140,13 @@ class Layers:
                 sums[path] = self._mode.pin(added, (*self.stack, (), *self._replicas.sum_spec(place)[1:]))
             return (self._pin_stream(self._unless_empty(filled, dx, dy)), sums), None
 
-        return loop(
-            layer, (self._pin_stream(dy), sums), jnp.arange(self._depth), eager=self._mode.eager, reverse=True
-        )[0]
+        return self._over_layers(layer, dy, sums, reverse=True)
+
+    def _over_layers(self, layer: Callable[..., Any], x: jax.Array, rest: Any, reverse: bool = False) -> tuple[jax.Array, Any]:
+        """The stream is pinned on both sides, or the split in which it crosses pp would spread into the loop."""
+        start, indices = (self._pin_stream(x), rest), jnp.arange(self._depth)
+        (x, rest), _ = loop(layer, start, indices, eager=self._mode.eager, reverse=reverse)
+        return self._pin_stream(x), rest
 
     def _inputs(self, unit: Unit, index: jax.Array | int) -> tuple[Weights, Any, jax.Array, jax.Array]:
         """Each stage's weights, batch and keys for the chunk's layer `index`, and whether that place has a layer."""

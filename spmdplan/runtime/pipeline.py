@@ -22,6 +22,8 @@ from spmdplan.runtime.replicas import Replicas
 from spmdplan.runtime.seed import Seed
 from spmdplan.runtime.weights import gathered
 
+GATE = "runs_in_"  # starts the name of a `cond`, which says in how many of its loop's ticks it is taken
+
 
 class Carry(NamedTuple):
     ahead: jax.Array  # each stage's last result, on its way to the next
@@ -105,14 +107,14 @@ class Pipeline:
 
     def _forward(self, carry: Carry, tick: Tick, phase: Tick) -> Carry:
         x = self._shift(carry.ahead, 1)
-        x = self._when(phase.enters, tick.enters, lambda x: self._feed(x, 0, self._embed(tick.enters)), x)
+        x = self._when(phase.enters, tick.enters, lambda x: self._feed(x, 0, self._onto_wire(self._embed(tick.enters))), x)
         y, ring = self._layers.forward(x, carry.ring, tick.forward)
         y = self._pin_wire(y)
 
         def leave(ends: tuple[jax.Array, Weights, Weighted]) -> tuple[jax.Array, Weights, Weighted]:
             waiting, sums, total = ends
             loss, (gradients, dy) = self._head(self._fetch(y, -1), tick.leaves)
-            waiting = waiting.at[tick.leaves % len(waiting)].set(self._mode.pin(dy, self._wire))
+            waiting = waiting.at[tick.leaves % len(waiting)].set(self._onto_wire(dy))
             waiting = self._mode.pin(waiting, ((), *self._wire))
             return waiting, self._replicas.add(sums, gradients), jax.tree.map(jnp.add, total, loss)
 
@@ -143,7 +145,8 @@ class Pipeline:
             return value
         if (column != IDLE).all() or self._mode.eager:
             return change(value)
-        return jax.lax.cond(microbatch != IDLE, change, lambda value: value, value)
+        with jax.named_scope(f"{GATE}{(column != IDLE).sum()}_of_{len(column)}"):
+            return jax.lax.cond(microbatch != IDLE, change, lambda value: value, value)
 
     # The ends of the model. Each sees only the weights that it reads, so it gathers and reduces no others.
 
@@ -179,6 +182,10 @@ class Pipeline:
     def _pin_wire(self, x: jax.Array) -> jax.Array:
         return self._mode.pin(x, self._layers.stack + self._wire)
 
+    def _onto_wire(self, x: jax.Array) -> jax.Array:
+        """Pinned first as it was made, or the wire's split would spread back into the work that made it."""
+        return self._mode.pin(self._mode.pin(x, self._layers.stream_spec), self._wire)
+
     def _is_stage(self, stage: int) -> jax.Array:
         stages = self._schedule.stages
         return (jnp.arange(stages) == stage % stages).reshape(stages, *[1] * self._stream.ndim)
@@ -194,7 +201,6 @@ class Pipeline:
         return self._mode.unpad(moved, x.shape, spec)
 
     def _feed(self, x: jax.Array, stage: int, value: jax.Array) -> jax.Array:
-        value = self._mode.pin(value, self._wire)
         return self._pin_wire(jnp.where(self._is_stage(stage), value, x)) if self._layers.stack else value
 
     def _fetch(self, x: jax.Array, stage: int) -> jax.Array:
