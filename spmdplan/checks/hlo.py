@@ -13,7 +13,14 @@ import numpy as np
 from spmdplan.layout.rules import Axes
 from spmdplan.runtime.pipeline import GATE
 
-_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "s32": "int32", "u32": "uint32", "pred": "bool"}
+_DTYPES = {
+    "f32": "float32",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "s32": "int32",
+    "u32": "uint32",
+    "pred": "bool",
+}
 _HEADER = re.compile(r"^(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)\(")
 _ARRAY = re.compile(r"([a-z]+)(\d*)\[([\d,]*)\]")

@@ -65,7 +65,7 @@ def verify_program(
         loss = as_weighted(objective.whole(weights, batch, key))
         return loss.sum / loss.weight
 
-    with jax.default_device(program.devices[0]), jax.default_matmul_precision("highest"):
+    with jax.default_device(program.mesh.devices.flat[0]), jax.default_matmul_precision("highest"):
         weights, batch, key = _trial_weights(objective), jax.device_get(batch), jax.random.key(1)
         true_loss, reference = jax.device_get(jax.jit(jax.value_and_grad(mean_loss))(weights, batch, key))
         loss, gradients = jax.device_get(program.gradients(weights, batch, key))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 # Outermost first. Neighbours on the last axis are neighbours in the machine, so tp gets the fastest links.
 MESH_AXES = ("pp", "dp", "fsdp", "cp", "tp")
@@ -72,6 +73,7 @@ def wire_spec(spec: Spec, sizes: AxisSizes) -> Spec:
     return (spec[0], (*spec[1], "tp"), *spec[2:])
 
 
-def divisors(number: int) -> list[int]:
+@cache
+def divisors(number: int) -> tuple[int, ...]:
     small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
-    return sorted({*small, *(number // factor for factor in small)})
+    return tuple(sorted({*small, *(number // factor for factor in small)}))

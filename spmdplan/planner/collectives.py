@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from spmdplan.graph.ops import Labels, Op, Tensor
 from spmdplan.layout.rules import (
-    AxisSizes,
     Axes,
+    AxisSizes,
     Names,
     Rules,
     Spec,

@@ -21,9 +21,7 @@ def dimensions_of(graph: Graph, path: str) -> tuple[str, ...]:
 
 def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], strategy: Strategy) -> Placement:
     tensor, stacked = graph.parameters[path], path in graph.objective.stacked
-    compute = (strategy.active("pp"),) * stacked + rules.without(["dp", "fsdp", "cp"]).spec(
-        tensor.names[stacked:]
-    )
+    compute = (strategy.active("pp"),) * stacked + rules.spec(tensor.names[stacked:])
     # A pinned name is split by its pin's axes and no others.
     indices = [index for index in range(stacked, len(compute)) if tensor.names[index]]
     free = [index for index in indices if tensor.names[index] not in pinned]

@@ -16,7 +16,7 @@ from spmdplan.nn.objective import Objective
 from spmdplan.planner.notes import notes
 from spmdplan.planner.pricing import Price, Pricer
 from spmdplan.planner.remedies import remedies
-from spmdplan.planner.search import search
+from spmdplan.planner.search import Search
 from spmdplan.planner.space import Space
 from spmdplan.report.plan import plan_text
 
@@ -52,7 +52,7 @@ def make_plan(
     graph = Graph(objective, cluster.hardware.platform, pins.remat or "none")
     space = Space(graph, cluster.devices, pins)
     pricer = Pricer(graph, cluster, pins.rules)
-    ranking = search(pricer, space)
+    ranking = Search(pricer, space).ranking()
     best = ranking.best
     layout = pricer.layout(best.strategy)
     lengths = (size for t in graph.batch for name, size in zip(t.names, t.shape) if name == LENGTH)

@@ -19,7 +19,9 @@ from spmdplan.planner.flow import Flow
 from spmdplan.planner.rules import RuleBook
 from spmdplan.planner.segments import SegmentPrice, price_segment
 from spmdplan.planner.state import StatePrice
+from spmdplan.planner.timing import seconds_by_axis
 
+CAUSES = ("compute", "bubble", "dp", "fsdp", "tp", "cp", "pp")
 RESERVE = 0.04  # of the pool, for fragmentation and the runtime's own buffers
 
 
@@ -47,6 +49,11 @@ class _Use:
     runs: int  # by each device, idle ticks and empty places included
     useful_runs: float
 
+    @property
+    def working_bytes(self) -> int:
+        """Beyond the activations, which a model with no stages holds inside its one segment."""
+        return self.price.working_bytes - (self.price.residual_bytes if self.segment.name == "model" else 0)
+
 
 class Pricer:
     """Prices strategies for one graph on one cluster. Whatever two of them share is worked out once."""
@@ -60,6 +67,7 @@ class Pricer:
         self._states: dict[tuple[object, ...], StatePrice] = {}
         self._links: dict[tuple[int, ...], timing.Links] = {}
         self._capacity = cluster.capacity_bytes
+        self.room_bytes = self._capacity - int(RESERVE * self._capacity)
 
     def layout(self, strategy: Strategy) -> Layout:
         graph = self.graph
@@ -94,35 +102,47 @@ class Pricer:
         return timing.peak_flops(self.cluster, min((op.inputs[0].itemsize for op in ops), default=4))
 
     @cached_property
-    def state_bytes(self) -> int:
+    def whole_state_bytes(self) -> dict[str, int]:
         """The parameters, their moments and their gradients, unsplit."""
-        return sum(self._state(Strategy()).memory_bytes.values())
-
-    def state_may_fit(self, mesh: Strategy) -> bool:
-        """False only if the state overflows a device even when split perfectly."""
-        return self.state_bytes / mesh.devices <= self._capacity
+        return self._state(Strategy()).memory_bytes
 
     def price(self, strategy: Strategy) -> Price:
-        uses, state = self._uses(strategy), self._state(strategy)
-        links = self._links_of(strategy)
-        seconds = dict.fromkeys(("compute", "bubble", *MESH_AXES[1:], "pp"), 0.0)
+        uses, state, links = self._uses(strategy), self._state(strategy), self.links(strategy)
+        seconds = self._stateless_seconds(strategy, uses)
         for use in uses:
-            once = use.price.seconds + timing.memory_seconds(self.cluster, state.handling_bytes(use.segment))
-            seconds["compute"] += once * use.useful_runs
-            seconds["bubble"] += once * (use.runs - use.useful_runs)
-            # Weights and gradients can move while other work runs. An activation is needed at once.
-            moving = _seconds_by_axis(links, state.traffic(use.segment, use.price.gradients), combined=True)
-            hidden = self.cluster.hardware.overlap * min(1.0, once / (sum(moving.values()) or 1))
+            handling = timing.memory_seconds(self.cluster, state.handling_bytes(use.segment))
+            seconds["compute"] += handling * use.useful_runs
+            seconds["bubble"] += handling * (use.runs - use.useful_runs)
+            # Weights and gradients can move while other work runs, where an activation is needed at once.
+            moving = state.traffic_seconds(use.segment, use.price.gradients, links)
+            cover = min(1.0, (use.price.seconds + handling) / (sum(moving.values()) or 1))
             for axis, spent in moving.items():
-                seconds[axis] += use.runs * spent * (1 - hidden)
+                seconds[axis] += use.runs * spent * (1 - self.cluster.hardware.overlap * cover)
         seconds["compute"] += timing.memory_seconds(self.cluster, state.update_bytes)
-        exposed = _seconds_by_axis(
-            links, [*self._activation_traffic(strategy, uses), *self._wire_traffic(strategy)]
-        )
-        for part in (exposed, _seconds_by_axis(links, state.step_traffic, combined=True)):
-            for axis, spent in part.items():
-                seconds[axis] += spent
-        return Price(strategy, self._memory(strategy, uses, state), seconds)
+        for axis, spent in state.traffic_seconds(None, (), links).items():
+            seconds[axis] += spent
+
+        working = max(use.working_bytes + state.gathered_bytes(use.segment) for use in uses)
+        kinds = {"activations": self._activation_bytes(strategy, uses), "working": working}
+        return self.priced(strategy, seconds, state.memory_bytes | kinds)
+
+    def stateless(self, strategy: Strategy) -> tuple[dict[str, float], int]:
+        """The seconds and the bytes that do not depend on how the state is shared out."""
+        uses = self._uses(strategy)
+        held = self._activation_bytes(strategy, uses) + max(use.working_bytes for use in uses)
+        return self._stateless_seconds(strategy, uses), held
+
+    def priced(self, strategy: Strategy, seconds: dict[str, float], kinds: dict[str, int]) -> Price:
+        totals = {
+            "peak": sum(kinds.values()),
+            "reserve": self._capacity - self.room_bytes,
+            "capacity": self._capacity,
+        }
+        return Price(strategy, totals | kinds, seconds)
+
+    def keeps_own_sums(self, strategy: Strategy) -> bool:
+        """Whether each replica of dp and cp holds a gradient sum of its own."""
+        return strategy.defers_reduction and self._replica_axes(strategy) == strategy.active("dp", "cp")
 
     def collectives(self, strategy: Strategy) -> list[Collective]:
         """All that a step runs, with equal ones counted together."""
@@ -142,39 +162,40 @@ class Pricer:
             counts[collective._replace(axes=axes, count=0)] += collective.count
         return [collective._replace(count=count) for collective, count in counts.items()]
 
-    def _memory(self, strategy: Strategy, uses: list[_Use], state: StatePrice) -> dict[str, int]:
+    def _stateless_seconds(self, strategy: Strategy, uses: list[_Use]) -> dict[str, float]:
+        traffic = [*self._activation_traffic(strategy, uses), *self._wire_traffic(strategy)]
+        return (
+            dict.fromkeys(CAUSES, 0.0)
+            | seconds_by_axis(self.links(strategy), traffic)
+            | {
+                "compute": sum(use.price.seconds * use.useful_runs for use in uses),
+                "bubble": sum(use.price.seconds * (use.runs - use.useful_runs) for use in uses),
+            }
+        )
+
+    def _activation_bytes(self, strategy: Strategy, uses: list[_Use]) -> int:
         graph, schedule = self.graph, Schedule.of(strategy)
-        working = max(use.price.working_bytes + state.gathered_bytes(use.segment) for use in uses)
-        if graph.stream is None:
-            activations = uses[0].price.residual_bytes
-            working -= activations
-        else:
-            places = schedule.ring_slots * schedule.layers_per_chunk(graph.objective.layers)
-            streams = schedule.waiting_slots + (2 if strategy.pp > 1 else 0)
-            activations = places * uses[1].price.residual_bytes + streams * self._stream_bytes(strategy)[1]
         batch = sum(math.prod(t.shape) * t.itemsize for t in graph.batch) // (strategy.dp * strategy.fsdp)
-        kinds = state.memory_bytes | {"activations": activations + batch, "working": working}
-        return {
-            "peak": sum(kinds.values()),
-            "reserve": int(RESERVE * self._capacity),
-            "capacity": self._capacity,
-            **kinds,
-        }
+        if graph.stream is None:
+            return batch + uses[0].price.residual_bytes
+        places = schedule.ring_slots * schedule.layers_per_chunk(graph.objective.layers)
+        streams = schedule.waiting_slots + (2 if strategy.pp > 1 else 0)
+        return batch + places * uses[1].price.residual_bytes + streams * self._stream_bytes(strategy)[1]
 
     def _uses(self, strategy: Strategy) -> list[_Use]:
         graph, count = self.graph, strategy.microbatches
-        ends = [_Use(s, self._segment(s, strategy), count, count) for s in (graph.embed, graph.head) if s]
+        ends = [_Use(s, self.segment(s, strategy), count, count) for s in (graph.embed, graph.head) if s]
         if graph.embed is None:
             return ends
         block, schedule, layers = graph.block(strategy.remat), Schedule.of(strategy), graph.objective.layers
         runs = schedule.ticks_each_way * schedule.layers_per_chunk(layers)
         return [
             ends[0],
-            _Use(block, self._segment(block, strategy), runs, count * layers / strategy.pp),
+            _Use(block, self.segment(block, strategy), runs, count * layers / strategy.pp),
             ends[1],
         ]
 
-    def _segment(self, segment: Segment, strategy: Strategy) -> SegmentPrice:
+    def segment(self, segment: Segment, strategy: Strategy) -> SegmentPrice:
         parts = strategy.dp * strategy.fsdp * strategy.microbatches
         pp = 1 if segment.name == "block" else strategy.pp
         key = segment, parts, strategy.tp, strategy.cp, pp, strategy.sequence_parallel
@@ -206,7 +227,7 @@ class Pricer:
             self._states[key] = StatePrice(self.graph, self.book, self._optimizer, strategy, replica_axes)
         return self._states[key]
 
-    def _links_of(self, strategy: Strategy) -> timing.Links:
+    def links(self, strategy: Strategy) -> timing.Links:
         key = tuple(strategy.sizes.values())
         if key not in self._links:
             self._links[key] = timing.Links(self.cluster, strategy.sizes)
@@ -268,19 +289,3 @@ class Pricer:
                 handovers + 2 * count,
                 "joins the stream after it crosses pp",
             )
-
-
-def _seconds_by_axis(
-    links: timing.Links, collectives: list[Collective], combined: bool = False
-) -> dict[str, float]:
-    """A group's time is shared among its axes. With `combined`, XLA merges like collectives into one call."""
-    totals: dict[tuple[str, Axes], list[int]] = {}
-    for kind, axes, _, size, count, _ in collectives:
-        total = totals.setdefault((kind, axes), [0, 0])
-        total[0] += size * count
-        total[1] = max(total[1], count) if combined else total[1] + count
-    seconds: dict[str, float] = defaultdict(float)
-    for (kind, axes), (size, calls) in totals.items():
-        for axis in axes:
-            seconds[axis] += links.seconds(kind, axes, size, calls) / len(axes)
-    return seconds

@@ -7,6 +7,7 @@ from spmdplan.errors import InputError
 from spmdplan.layout.cluster import GIB, Cluster
 from spmdplan.layout.rules import MESH_AXES
 from spmdplan.planner.pricing import Price, Pricer
+from spmdplan.planner.search import Search
 from spmdplan.planner.space import Space
 
 _MOST_DOUBLINGS = 10
@@ -24,7 +25,7 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
         held = [axis for axis in MESH_AXES if axis in pinned]
         freed = f", with {', '.join(held)} free" if held else ""
         # With the state split perfectly and nothing else in memory, it would take this many.
-        least = pricer.state_bytes / memory["capacity"]
+        least = sum(pricer.whole_state_bytes.values()) / memory["capacity"]
         for devices in (cluster.devices << doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
             if devices >= least and _fits(
                 Pricer(pricer.graph, Cluster(cluster.hardware, devices), pins.rules), _freed(pins, held)
@@ -41,7 +42,5 @@ def _freed(pins: Pins, keys: list[str]) -> Pins:
 
 def _fits(pricer: Pricer, pins: Pins) -> bool:
     with contextlib.suppress(InputError):
-        space = Space(pricer.graph, pricer.cluster.devices, pins)
-        meshes = (mesh for mesh in space.meshes() if pricer.state_may_fit(mesh))
-        return any(pricer.price(strategy).fits for mesh in meshes for strategy in space.strategies(mesh))
+        return Search(pricer, Space(pricer.graph, pricer.cluster.devices, pins)).anything_fits()
     return False

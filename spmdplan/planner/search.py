@@ -1,7 +1,17 @@
-"""Finds the fastest strategy that fits, and its runners-up."""
+"""Finds the fastest strategy that fits, and its runners-up: best first, down a tree of choices.
 
-from dataclasses import dataclass
+Each branch carries a price that none of its strategies can beat, so leaving it unopened cannot lose the best.
+"""
 
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from spmdplan.layout.layout import Strategy
+from spmdplan.planner.bounds import Bounds, Floor
 from spmdplan.planner.pricing import Price, Pricer
 from spmdplan.planner.space import Space
 
@@ -15,16 +25,85 @@ class Ranking:
     candidates: int
 
 
-def search(pricer: Pricer, space: Space) -> Ranking:
-    """Runners-up are the best of other meshes, where there are any: they differ most from the winner."""
-    by_mesh = [sorted(map(pricer.price, space.strategies(mesh)), key=merit) for mesh in space.meshes()]
-    leaders = sorted((prices[0] for prices in by_mesh), key=merit)
-    others = sorted((price for prices in by_mesh for price in prices[1 : ALTERNATIVES + 1]), key=merit)
-    best, *alternatives = (leaders + others)[: ALTERNATIVES + 1]
-    return Ranking(best, sorted(alternatives, key=merit), sum(map(len, by_mesh)))
+@dataclass(frozen=True)
+class _Branch:
+    floor: Price
+    children: Callable[[], Iterable["_Branch"]] | None = None  # None for one strategy at its exact price
 
 
-def merit(price: Price) -> tuple[bool, float, int]:
+def merit(price: Price) -> tuple[bool, float]:
     """Among those that fit, the fastest; if none does, the smallest."""
-    peak = price.memory_bytes["peak"]
-    return not price.fits, price.step_seconds if price.fits else peak, peak
+    return (False, price.step_seconds) if price.fits else (True, price.memory_bytes["peak"])
+
+
+class Search:
+    def __init__(self, pricer: Pricer, space: Space) -> None:
+        self._pricer, self._space, self._bounds = pricer, space, Bounds(pricer, space)
+        self._heap: list[tuple[tuple[bool, float], int, _Branch]] = []
+        self._order = itertools.count()
+        self._settled: set[tuple[int, ...]] = set()  # meshes whose other strategies are of no more interest
+        self._push(map(self._shape, space.shapes()))
+
+    def anything_fits(self) -> bool:
+        return any(self._in_order(only_fitting=True))
+
+    def ranking(self) -> Ranking:
+        """Runners-up are the best of other meshes, where there are enough: they differ most from the winner."""
+        leaders: dict[tuple[int, ...], Price] = {}
+        found: list[Price] = []
+        for price in self._in_order():
+            found.append(price)
+            leaders.setdefault(_mesh(price.strategy), price)
+            if len(found) > ALTERNATIVES:
+                self._settled.update(leaders)
+                if len(leaders) >= min(ALTERNATIVES + 1, self._space.mesh_count):
+                    break
+        others = [price for price in found if price not in leaders.values()]
+        best, *alternatives = [*leaders.values(), *others][: ALTERNATIVES + 1]
+        return Ranking(best, sorted(alternatives, key=merit), self._space.size)
+
+    def _in_order(self, only_fitting: bool = False) -> Iterator[Price]:
+        while self._heap and (self._heap[0][-1].floor.fits or not only_fitting):
+            branch = heapq.heappop(self._heap)[-1]
+            if branch.children is None:
+                yield branch.floor
+            else:
+                self._push(branch.children())
+
+    def _push(self, branches: Iterable[_Branch]) -> None:
+        for branch in branches:
+            heapq.heappush(self._heap, (merit(branch.floor), next(self._order), branch))
+
+    def _shape(self, shape: Strategy) -> _Branch:
+        space, bounds = self._space, self._bounds
+        batching = space.batching(shape)
+
+        def children() -> Iterator[_Branch]:
+            for remat, count in itertools.product(space.remats, batching):
+                strategy = replace(shape, remat=remat, microbatches=count)
+                floor = bounds.best_price(strategy, bounds.for_microbatches(strategy, batching[count]))
+                yield _Branch(floor, partial(self._schedules, strategy))
+
+        # One microbatch reduces its gradients otherwise than several do, and among several the fewest is the bound.
+        fewest = [replace(shape, remat=space.remats[0], microbatches=count) for count in list(batching)[:2]]
+        floors = [bounds.best_price(strategy, bounds.for_shape(strategy)) for strategy in fewest]
+        return _Branch(min(floors, key=merit), children)
+
+    def _schedules(self, shape: Strategy) -> Iterator[_Branch]:
+        for virtual_stages in self._space.batching(shape)[shape.microbatches]:
+            strategy = replace(shape, virtual_stages=virtual_stages)
+            floor = self._bounds.for_schedule(strategy)
+            yield _Branch(self._bounds.best_price(strategy, floor), partial(self._sharings, strategy, floor))
+
+    def _sharings(self, strategy: Strategy, floor: Floor) -> Iterator[_Branch]:
+        for choice, price in self._bounds.prices(strategy, floor):
+            yield _Branch(price, partial(self._exact, price, choice))
+
+    def _exact(self, floor: Price, choice: dict[str, Any]) -> Iterator[_Branch]:
+        strategy = replace(floor.strategy, **choice)
+        if _mesh(strategy) not in self._settled:
+            yield _Branch(self._pricer.price(strategy))
+
+
+def _mesh(strategy: Strategy) -> tuple[int, ...]:
+    return tuple(strategy.sizes.values())

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, get_args
 
@@ -22,48 +24,100 @@ class Space:
         self._graph, self._devices = graph, devices
         self._rows, self._layers = graph.objective.rows, graph.objective.layers
         self._lengths = [n for t in graph.batch for name, n in zip(t.names, t.shape) if name == LENGTH]
+        self._batchings: dict[tuple[int, int], dict[int, Sequence[int]]] = {}
         self.pins = pins = self._with_implied(pins)
         self._check_model(pins)
         self._check_devices(pins)
 
-    def meshes(self) -> list[Strategy]:
-        """The factorisations of the device count that have at least one strategy."""
-        meshes = [
-            Strategy(**dict(zip(MESH_AXES, sizes)))
-            for sizes in self._factorisations(self._devices, MESH_AXES)
-        ]
-        if not meshes:
+    # The space is a tree, and each method gives a level. Until the last, fsdp stands for dp x fsdp.
+
+    def shapes(self) -> list[Strategy]:
+        """The ways to split the model: tp, cp, pp and sequence parallelism."""
+        shapes = [Strategy(fsdp=data, tp=tp, cp=cp, pp=pp) for data, tp, cp, pp in self._data_splits]
+        if not shapes:
             pinned = " x ".join(f"parallel.{a} = {n}" for a in MESH_AXES if (n := getattr(self.pins, a)))
             used = math.prod(getattr(self.pins, axis) or 1 for axis in MESH_AXES)
             raise InputError(
                 f"{pinned} uses {used} of cluster.devices = {self._devices}, and this model cannot use "
                 f"the free axes for the rest; free a pin, or use cluster.devices = {used}"
             )
-        usable = [mesh for mesh in meshes if self._batching(mesh)]
+        usable = [shape for shape in shapes if self.batching(shape)]
         if not usable:
-            raise InputError(self._why_no_batching(meshes))
-        return usable
-
-    def strategies(self, mesh: Strategy) -> Iterator[Strategy]:
-        """A choice that can have no effect on this mesh is not tried. GPipe is 1F1B's time in more memory."""
-        pins, staged = self.pins, self._graph.stream is not None
-        for (microbatches, chunks), zero, sequence_parallel, remat in itertools.product(
-            self._batching(mesh),
-            _options(pins.zero, range(3 if mesh.dp * mesh.cp > 1 else 1)),
-            _options(pins.sequence_parallel, (False, True)[: 1 + bool(mesh.tp > 1 and self._lengths)]),
-            _options(pins.remat, get_args(Remat) if staged else ["none"]),
-        ):
-            if zero == 2 and pins.zero is None and microbatches == mesh.pp == 1:
-                continue  # ZeRO 1 already scatters a lone microbatch's gradients
-            yield Strategy(
-                **mesh.sizes,
-                zero=zero,
-                sequence_parallel=sequence_parallel,
-                microbatches=microbatches,
-                remat=remat,
-                schedule=pins.schedule or "1f1b",
-                virtual_stages=chunks,
+            raise InputError(self._why_no_batching(shapes))
+        # GPipe is not tried unless pinned: it takes 1F1B's time, in more memory.
+        return [
+            replace(shape, sequence_parallel=split, schedule=self.pins.schedule or "1f1b")
+            for shape in usable
+            for split in _options(
+                self.pins.sequence_parallel, (False, True)[: 1 + bool(shape.tp > 1 and self._lengths)]
             )
+        ]
+
+    @property
+    def size(self) -> int:
+        return len(self.remats) * sum(
+            len(chunks) * len(self.sharings(shape, count))
+            for shape in self.shapes()
+            for count, chunks in self.batching(shape).items()
+        )
+
+    @cached_property
+    def mesh_count(self) -> int:
+        usable = {(shape.fsdp, shape.tp, shape.cp, shape.pp) for shape in self.shapes()}
+        return sum(len(self._data_splits[key]) for key in usable)
+
+    @property
+    def remats(self) -> Sequence[Remat]:
+        """Fastest first."""
+        return _options(self.pins.remat, get_args(Remat) if self._graph.stream else ["none"])
+
+    def batching(self, shape: Strategy) -> dict[int, Sequence[int]]:
+        """The microbatch counts, each with the numbers of virtual stages that can take it."""
+        key = shape.fsdp, shape.pp
+        if key not in self._batchings:
+            rows, spare = divmod(self._rows, shape.fsdp)
+            counts = _options(self.pins.microbatches, [1] if self._graph.coupling(BATCH) else divisors(rows))
+            chunks = _options(self.pins.virtual_stages, self._chunk_counts(shape.pp))
+            options = {
+                n: [v for v in chunks if v == 1 or n % shape.pp == 0]
+                for n in counts
+                if not spare and rows % n == 0
+            }
+            self._batchings[key] = {count: own for count, own in options.items() if own}
+        return self._batchings[key]
+
+    def sharings(self, shape: Strategy, microbatches: int) -> list[tuple[int, int, int]]:
+        """The ways to share out the state: dp, fsdp and the ZeRO stage."""
+        stages = (
+            2 if microbatches == shape.pp == 1 else 3
+        )  # ZeRO 1 already scatters a lone microbatch's gradients
+        return [
+            (dp, shape.fsdp // dp, zero)
+            for dp in self._data_splits[shape.fsdp, shape.tp, shape.cp, shape.pp]
+            for zero in _options(self.pins.zero, range(stages if dp * shape.cp > 1 else 1))
+        ]
+
+    def __iter__(self) -> Iterator[Strategy]:
+        for shape, remat in itertools.product(self.shapes(), self.remats):
+            for count, chunks in self.batching(shape).items():
+                for virtual, (dp, fsdp, zero) in itertools.product(chunks, self.sharings(shape, count)):
+                    yield replace(
+                        shape,
+                        dp=dp,
+                        fsdp=fsdp,
+                        zero=zero,
+                        remat=remat,
+                        microbatches=count,
+                        virtual_stages=virtual,
+                    )
+
+    @cached_property
+    def _data_splits(self) -> dict[tuple[int, int, int, int], list[int]]:
+        """For each dp x fsdp, tp, cp and pp: the sizes that dp can have."""
+        splits = defaultdict(list)
+        for pp, dp, fsdp, cp, tp in self._factorisations(self._devices, MESH_AXES):
+            splits[dp * fsdp, tp, cp, pp].append(dp)
+        return splits
 
     def _factorisations(self, devices: int, axes: Sequence[str]) -> Iterator[tuple[int, ...]]:
         if not axes:
@@ -79,19 +133,6 @@ class Space:
             return all(length % size == 0 for length in self._lengths) and not self._graph.coupling(LENGTH)
         return size == 1 or axis != "pp" or size <= self._layers
 
-    def _batching(self, mesh: Strategy) -> list[tuple[int, int]]:
-        """Microbatch counts, each with a number of virtual stages that can take it."""
-        rows, spare = divmod(self._rows, mesh.dp * mesh.fsdp)
-        if spare:
-            return []
-        counts = _options(self.pins.microbatches, [1] if self._graph.coupling(BATCH) else divisors(rows))
-        return [
-            (count, chunks)
-            for count in counts
-            for chunks in _options(self.pins.virtual_stages, self._chunk_counts(mesh.pp))
-            if rows % count == 0 and (chunks == 1 or count % mesh.pp == 0)
-        ]
-
     def _chunk_counts(self, pp: int) -> list[int]:
         """For each depth of chunk, the fewest chunks that hold all the layers."""
         if pp == 1 or not self._may_interleave:
@@ -103,23 +144,23 @@ class Space:
     def _may_interleave(self) -> bool:
         return treats_layers_alike(self._graph.objective)
 
-    def _why_no_batching(self, meshes: list[Strategy]) -> str:
+    def _why_no_batching(self, shapes: list[Strategy]) -> str:
         pins = self.pins
         count = pins.microbatches or 1
-        for mesh in meshes:
-            if self._rows % (mesh.dp * mesh.fsdp * count) == 0:  # so interleaving is the obstacle
-                rows = self._rows // (mesh.dp * mesh.fsdp)
-                working = ", ".join(str(n) for n in divisors(rows) if n % mesh.pp == 0)
-                unit = mesh.dp * mesh.fsdp * mesh.pp
+        for shape in shapes:
+            if self._rows % (shape.fsdp * count) == 0:  # so interleaving is the obstacle
+                rows = self._rows // (shape.fsdp)
+                working = ", ".join(str(n) for n in divisors(rows) if n % shape.pp == 0)
+                unit = shape.fsdp * shape.pp
                 advice = (
                     f"use parallel.microbatches = {working}"
                     if working
                     else f"none divides train.global_batch = {self._rows}; use a batch of {_multiples_near(self._rows, [unit])}, "
-                    f"and microbatches = {mesh.pp}, {2 * mesh.pp} or any multiple that divides it"
+                    f"and microbatches = {shape.pp}, {2 * shape.pp} or any multiple that divides it"
                 )
                 given = f", not parallel.microbatches = {count}" if pins.microbatches else ""
-                return f"parallel.virtual_stages = {pins.virtual_stages} needs microbatches in multiples of pp = {mesh.pp}{given}; {advice}"
-        units = sorted({mesh.dp * mesh.fsdp * count for mesh in meshes})
+                return f"parallel.virtual_stages = {pins.virtual_stages} needs microbatches in multiples of pp = {shape.pp}{given}; {advice}"
+        units = sorted({shape.fsdp * count for shape in shapes})
         return (
             f"train.global_batch = {self._rows} does not divide by dp x fsdp x microbatches = {units[0]}; "
             f"use {_multiples_near(self._rows, units)}"

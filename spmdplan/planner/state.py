@@ -7,11 +7,12 @@ from functools import cached_property
 from spmdplan.graph.ops import Segment
 from spmdplan.graph.optimizer import OptimizerState
 from spmdplan.graph.trace import Graph
-from spmdplan.layout.layout import Strategy
+from spmdplan.layout.layout import Placement, Strategy
 from spmdplan.layout.rules import Axes, Spec, local_shape, ways
 from spmdplan.planner.collectives import ROWS, Collective, PartialGradient
 from spmdplan.planner.placement import added_axes, place
 from spmdplan.planner.rules import RuleBook
+from spmdplan.planner.timing import Links, seconds_by_axis
 
 _SUM_BYTES = 4  # gradient sums are float32
 
@@ -19,8 +20,8 @@ _SUM_BYTES = 4  # gradient sums are float32
 class _Parameter:
     """One parameter's elements on a device under each of its specs. For a stack, they are one layer's."""
 
-    def __init__(self, graph: Graph, path: str, book: RuleBook, strategy: Strategy) -> None:
-        self.place = own = place(graph, path, book.rules(strategy), book.pinned, strategy)
+    def __init__(self, graph: Graph, path: str, own: Placement, strategy: Strategy) -> None:
+        self.place = own
         shape = own.arranged_shape(strategy)
 
         def elements(spec: Spec) -> int:
@@ -38,9 +39,11 @@ class StatePrice:
     ) -> None:
         self._strategy, self._replica_axes = strategy, replica_axes
         self._own_sums = bool(replica_axes) and strategy.defers_reduction
-        self._parameters = {path: _Parameter(graph, path, book, strategy) for path in graph.parameters}
+        rules = book.rules(strategy).without(["dp", "fsdp", "cp"])
+        self.places = {path: place(graph, path, rules, book.pinned, strategy) for path in graph.parameters}
+        self._parameters = {path: _Parameter(graph, path, own, strategy) for path, own in self.places.items()}
         self._traffic: dict[Segment, list[Collective]] = {}
-        self.places = {path: p.place for path, p in self._parameters.items()}
+        self._seconds: dict[Segment | None, dict[str, float]] = {}
         each = self._parameters.values()
         moments = sum(
             p.layers * p.stored * optimizer.bytes_per_element[path] for path, p in self._parameters.items()
@@ -88,6 +91,15 @@ class StatePrice:
         if segment not in self._traffic:
             self._traffic[segment] = list(self._find_traffic(segment, gradients))
         return self._traffic[segment]
+
+    def traffic_seconds(
+        self, segment: Segment | None, gradients: Sequence[PartialGradient], links: Links
+    ) -> dict[str, float]:
+        """The time of a segment's `traffic`, or with None of `step_traffic`, before any of it is hidden."""
+        if segment not in self._seconds:
+            traffic = self.step_traffic if segment is None else self.traffic(segment, gradients)
+            self._seconds[segment] = seconds_by_axis(links, traffic, combined=True)
+        return self._seconds[segment]
 
     def _find_traffic(self, segment: Segment, gradients: Sequence[PartialGradient]) -> Iterator[Collective]:
         for path in segment.weights:

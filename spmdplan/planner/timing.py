@@ -1,9 +1,11 @@
 """How long one kernel or one collective takes."""
 
 import math
+from collections import defaultdict
 
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.rules import MESH_AXES, Axes, AxisSizes
+from spmdplan.planner.collectives import Collective
 
 _PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1}  # of the whole buffer round a ring
 
@@ -82,3 +84,17 @@ class Links:
             per_byte = passes * max((near - 1) / near / link, (nodes - 1) / nodes / (near * network))
         microseconds = hops * hardware.link_hop_microseconds + far_hops * hardware.network_hop_microseconds
         return (hardware.collective_microseconds * sharing + microseconds) * 1e-6, per_byte
+
+
+def seconds_by_axis(links: Links, collectives: list[Collective], combined: bool = False) -> dict[str, float]:
+    """A group's time is shared among its axes. With `combined`, XLA merges like collectives into one call."""
+    totals: dict[tuple[str, Axes], list[int]] = {}
+    for kind, axes, _, size, count, _ in collectives:
+        total = totals.setdefault((kind, axes), [0, 0])
+        total[0] += size * count
+        total[1] = max(total[1], count) if combined else total[1] + count
+    seconds: dict[str, float] = defaultdict(float)
+    for (kind, axes), (size, calls) in totals.items():
+        for axis in axes:
+            seconds[axis] += links.seconds(kind, axes, size, calls) / len(axes)
+    return seconds

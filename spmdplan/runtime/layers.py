@@ -142,7 +142,9 @@ class Layers:
 
         return self._over_layers(layer, dy, sums, reverse=True)
 
-    def _over_layers(self, layer: Callable[..., Any], x: jax.Array, rest: Any, reverse: bool = False) -> tuple[jax.Array, Any]:
+    def _over_layers(
+        self, layer: Callable[..., Any], x: jax.Array, rest: Any, reverse: bool = False
+    ) -> tuple[jax.Array, Any]:
         """The stream is pinned on both sides, or the split in which it crosses pp would spread into the loop."""
         start, indices = (self._pin_stream(x), rest), jnp.arange(self._depth)
         (x, rest), _ = loop(layer, start, indices, eager=self._mode.eager, reverse=reverse)

@@ -32,7 +32,7 @@ class Program:
 
     def __init__(self, objective: Objective, layout: Layout, mesh: Mesh, eager: bool = False) -> None:
         self._objective, self._layout = objective, layout
-        self.devices = list(mesh.devices.flat)
+        self.mesh = mesh
         self._mode = Sharded(mesh, layout.rules, eager)
         self._replicas = Replicas(layout, self._mode)
         self._storage = Storage(objective, layout, self._mode)

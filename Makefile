@@ -1,0 +1,27 @@
+# Each target makes the environment that it needs, in .venv, from plain python3.
+PYTHON ?= python3
+EXTRAS ?= dev
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test test-slow lint
+
+run: $(VENV)/installed
+	$(BIN)/spmdplan train --config llama.toml
+
+test: $(VENV)/installed
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: $(VENV)/installed
+	$(BIN)/pytest -n 2 -m slow
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@

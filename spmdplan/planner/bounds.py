@@ -1,0 +1,160 @@
+"""Prices that no strategy under a partial choice can beat. Each term is one of the exact price's, or less."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from spmdplan.layout.layout import Strategy
+from spmdplan.layout.schedule import Schedule
+from spmdplan.planner.collectives import ROWS
+from spmdplan.planner.pricing import CAUSES, Price, Pricer
+from spmdplan.planner.space import Space
+from spmdplan.planner.timing import seconds_by_axis
+
+_SLACK = 1 - 1e-9  # so that rounding cannot lift a bound above the price that it bounds
+_NARROWEST = 2  # bytes in which a weight can be gathered
+
+
+class Floor(NamedTuple):
+    """A bound on all but the cost of the state."""
+
+    seconds: dict[str, float]
+    other_bytes: int
+    block_runs: float
+
+
+class _Sharing(NamedTuple):
+    """A bound on the cost of the state under one choice of dp, fsdp and ZeRO, as if every parameter split evenly."""
+
+    choice: dict[str, int]
+    state_bytes: int
+    run_seconds: float  # of traffic for each run of the block
+    step_seconds: float
+
+
+class Bounds:
+    def __init__(self, pricer: Pricer, space: Space) -> None:
+        self._pricer, self._space, self._graph = pricer, space, pricer.graph
+        self._layers = pricer.graph.objective.layers
+        self._probes: dict[tuple[object, ...], tuple[dict[str, float], int]] = {}
+        self._sharings: dict[tuple[object, ...], list[_Sharing]] = {}
+
+    def for_shape(self, strategy: Strategy) -> Floor:
+        """Knows tp, cp, pp and sequence parallelism. `strategy` has the fastest remat policy."""
+        seconds, _ = self._probe(strategy)
+        runs = self._layers / strategy.pp
+        return Floor(
+            {cause: spent * runs / strategy.fsdp for cause, spent in seconds.items()},
+            0,
+            runs * strategy.microbatches,
+        )
+
+    def for_microbatches(self, strategy: Strategy, virtual_stages: Sequence[int]) -> Floor:
+        """Knows the remat policy and the microbatch count too."""
+        seconds, residual_bytes = self._probe(strategy)
+        schedules = [
+            Schedule(strategy.pp, n if strategy.pp > 1 else 1, strategy.microbatches) for n in virtual_stages
+        ]
+        runs = min(s.ticks_each_way * s.layers_per_chunk(self._layers) for s in schedules)
+        places = min(s.ring_slots * s.layers_per_chunk(self._layers) for s in schedules)
+        parts = strategy.fsdp * strategy.microbatches
+        spent = {cause: once * runs / parts for cause, once in seconds.items()}
+        useful = seconds["compute"] * self._layers / strategy.pp / strategy.fsdp
+        spent |= {"compute": useful, "bubble": spent["compute"] - useful}
+        return Floor(spent, residual_bytes * places // parts, runs)
+
+    def for_schedule(self, strategy: Strategy) -> Floor:
+        """Knows all but how the state is shared out."""
+        schedule = Schedule.of(strategy)
+        runs = schedule.ticks_each_way * schedule.layers_per_chunk(self._layers)
+        return Floor(*self._pricer.stateless(strategy), runs)
+
+    def best_price(self, strategy: Strategy, floor: Floor) -> Price:
+        """The floor, with the state shared out in the fastest way that may fit, or else in the smallest."""
+        sharings, room = self._sharings_of(strategy), self._pricer.room_bytes - floor.other_bytes
+        if fitting := [sharing for sharing in sharings if sharing.state_bytes <= room]:
+            seconds = min(self._exposed(floor, sharing) for sharing in fitting)
+        else:
+            seconds = 0
+        return self._price(strategy, floor, seconds, min(sharing.state_bytes for sharing in sharings))
+
+    def prices(self, strategy: Strategy, floor: Floor) -> Iterator[tuple[dict[str, int], Price]]:
+        """The floor under each way to share out the state."""
+        for sharing in self._sharings_of(strategy):
+            yield (
+                sharing.choice,
+                self._price(strategy, floor, self._exposed(floor, sharing), sharing.state_bytes),
+            )
+
+    def _exposed(self, floor: Floor, sharing: _Sharing) -> float:
+        # More compute would hide more, but never as much as it adds, so the sum is a bound all the same.
+        traffic, cover = (
+            sharing.run_seconds * floor.block_runs,
+            floor.seconds["compute"] + floor.seconds.get("bubble", 0),
+        )
+        return sharing.step_seconds + traffic - self._pricer.cluster.hardware.overlap * min(traffic, cover)
+
+    def _price(self, strategy: Strategy, floor: Floor, state_seconds: float, state_bytes: int) -> Price:
+        seconds = {cause: floor.seconds.get(cause, 0) * _SLACK for cause in CAUSES}
+        seconds["dp"] += state_seconds * _SLACK
+        return self._pricer.priced(strategy, seconds, {"floor": floor.other_bytes + state_bytes})
+
+    def _probe(self, strategy: Strategy) -> tuple[dict[str, float], int]:
+        """One block's seconds and residual bytes on the whole batch at once. No smaller part costs less a row."""
+        key = strategy.tp, strategy.cp, strategy.sequence_parallel, strategy.remat
+        if self._graph.stream is None:
+            return {"compute": 0}, 0
+        if key not in self._probes:
+            price = self._pricer.segment(
+                self._graph.block(strategy.remat), replace(strategy, fsdp=1, microbatches=1)
+            )
+            own = [collective for collective in price.collectives if ROWS not in collective.axes]
+            seconds = seconds_by_axis(self._pricer.links(strategy), own) | {"compute": price.seconds}
+            self._probes[key] = seconds, price.residual_bytes
+        return self._probes[key]
+
+    @cached_property
+    def _layer_gradient(self) -> tuple[int, int]:
+        """The elements of one layer's gradient that are summed over rows, and the narrowest item size of any."""
+        if self._graph.stream is None:
+            return 0, 0
+        block = self._graph.segments[1]
+        terms = [term for term in self._pricer.segment(block, Strategy()).gradients if ROWS in term.axes]
+        elements = sum(math.prod(block.weights[path].shape) for path in {term.path for term in terms})
+        return elements, min((term.itemsize for term in terms), default=0)
+
+    def _sharings_of(self, shape: Strategy) -> list[_Sharing]:
+        key = shape.tp, shape.cp, shape.pp, shape.microbatches == 1
+        if key not in self._sharings:
+            choices = self._space.sharings(shape, shape.microbatches)
+            self._sharings[key] = [self._sharing(shape, *choice) for choice in choices]
+        return self._sharings[key]
+
+    def _sharing(self, shape: Strategy, dp: int, fsdp: int, zero: int) -> _Sharing:
+        strategy = Strategy(dp, fsdp, shape.tp, shape.cp, shape.pp, zero, microbatches=shape.microbatches)
+        replicas, whole = strategy.active("dp", "cp"), self._pricer.whole_state_bytes
+        held = shape.tp * shape.pp * fsdp
+        stored = held * (dp * shape.cp if zero else 1)
+        deferred = self._pricer.keeps_own_sums(strategy)
+        state_bytes = (whole["parameters"] + whole["optimizer"]) // stored + whole["gradients"] // (
+            held if deferred else stored
+        )
+        choice = {"dp": dp, "fsdp": fsdp, "zero": zero}
+        elements, itemsize = self._layer_gradient
+        if not elements or self._graph.coupling("batch"):
+            return _Sharing(choice, state_bytes, 0, 0)
+
+        links, elements, layers = self._pricer.links(strategy), elements // shape.tp, self._layers / shape.pp
+        # A parameter is scattered and gathered twice, or else, if it is left whole, all-reduced.
+        run = (
+            links.seconds("all-gather", ("fsdp",), elements * min(itemsize + 2 * _NARROWEST, 2 * itemsize), 0)
+            if fsdp > 1
+            else 0
+        )
+        one_pass = links.seconds("all-gather", replicas, elements / fsdp, 0) if replicas else 0
+        reduction, gather = (4 * one_pass, _NARROWEST * one_pass) if zero else (8 * one_pass, 0)
+        if deferred:
+            return _Sharing(choice, state_bytes, run, layers * (reduction + gather))
+        return _Sharing(choice, state_bytes, run + reduction, layers * gather)

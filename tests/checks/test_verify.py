@@ -1,0 +1,51 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+import spmdplan
+from spmdplan.checks.verify import gradient_errors
+from spmdplan.runtime.replicas import Replicas
+from support.tiny import Tiny, config, preset
+
+TABLES = config(model={"family": "gpt", "layers": 1}, cluster={"devices": 4}, parallel={"dp": 2, "tp": 2})
+
+
+def test_a_sound_layout_passes_in_float32_whatever_the_precision():
+    result = spmdplan.verify(TABLES, {"train.precision": "bf16"})
+    assert result.ok and result.worst_gradient_error < 1e-5
+    assert result.to_dict()["shrunk"] == []
+
+
+@pytest.mark.parametrize(("factor", "error"), [(1.001, 1e-3), (np.nan, np.inf)])
+def test_a_wrong_scale_on_one_small_leaf_fails_though_the_loss_is_right(factor, error, monkeypatch):
+    total, leaf = Replicas.total, "layers.mlp.down_bias"
+    monkeypatch.setattr(Replicas, "total", lambda self, sums: total(self, sums | {leaf: sums[leaf] * factor}))
+    result = spmdplan.verify(TABLES)
+    assert not result.ok
+    assert result.worst_gradient_error == pytest.approx(error, rel=0.01)
+    assert result.to_dict()["loss_error"] < 1e-6
+    assert [line.split()[0] for line in str(result).splitlines() if "FAILS" in line] == [leaf]
+
+
+def test_stages_that_do_not_add_up_to_the_loss_fail():
+    stages, tiny = spmdplan.nn.LANGUAGE_MODEL_STAGES, Tiny("llama", layers=1)
+    wrong = spmdplan.Stages(stages.layers, stages.embed, lambda w, x, b, k: w(x, None), stages.head)
+    job = spmdplan.parallelize(tiny.init, stages.loss, optax.sgd(1), tiny.batch(), {"devices": 1}, wrong)
+    assert not job.verify()
+
+
+def test_a_large_run_is_shrunk_with_every_axis_kept_and_says_how():
+    result = spmdplan.verify(
+        preset("llama-3.1-70b", 256, 512, dp=2, fsdp=4, tp=8, pp=4, sequence_parallel=True)
+    ).to_dict()
+    assert result["ok"]
+    assert all(result["layout"][axis] > 1 for axis in ("dp", "fsdp", "tp", "pp"))
+    assert "model.hidden from 8192 to 64" in result["shrunk"]
+    assert "parallel.fsdp from 4 to 2" in result["shrunk"]
+    assert len(jax.devices()) == 32
+
+
+def test_a_leaf_whose_true_gradient_is_zero_is_measured_against_the_whole():
+    errors = gradient_errors({"a": [3, 4.5], "b": [1e-6]}, {"a": [3, 4], "b": [0]})
+    assert errors == pytest.approx({"a": 0.1, "b": 1e-6 / 5e-4})

@@ -1,0 +1,82 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import Mesh
+
+from spmdplan import nn
+from spmdplan.layout.rules import Rules
+from spmdplan.nn import loss as loss_module
+from spmdplan.nn.attention_kernels import blockwise, choose_kernel, plain, splash
+from spmdplan.nn.axes import Sharded, use_mode
+
+RNG = np.random.default_rng(0)
+
+
+def value_and_gradients(kernel, *arguments):
+    def run(*arguments):
+        out, pullback = jax.vjp(kernel, *arguments)
+        return out, *pullback(jnp.cos(jnp.arange(out.size)).reshape(out.shape))
+
+    return jax.jit(run)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "length"),
+    [(plain, 9), (blockwise, 1), (blockwise, 16), (blockwise, 301), (partial(splash, interpret=True), 150)],
+)
+def test_a_kernel_matches_the_attention_of_jax_in_value_and_gradient(kernel, length):
+    q, k, v = (RNG.normal(size=(2, length, heads, 16)).astype("f4") for heads in (4, 2, 2))
+    expected = value_and_gradients(partial(jax.nn.dot_product_attention, is_causal=True), q, k, v)
+    for got, wanted in zip(value_and_gradients(kernel, q, k, v), expected):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_the_blockwise_kernel_never_holds_all_the_scores():
+    def temporary_bytes(length):
+        x = jax.ShapeDtypeStruct((1, length, 1, 8), jnp.float32)
+        gradient = jax.jit(jax.grad(lambda *a: blockwise(*a).sum(), (0, 1, 2)))
+        return gradient.lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(8192) < 8192**2 * 4 / 20
+
+
+@pytest.mark.parametrize(
+    ("platform", "dtype", "head_dim", "kernel"),
+    [
+        ("gpu", "bfloat16", 128, "cudnn"),
+        ("gpu", "float16", 64, "cudnn"),
+        ("gpu", "float32", 64, "blockwise"),
+        ("gpu", "bfloat16", 20, "blockwise"),
+        ("tpu", "bfloat16", 128, "splash"),
+        ("cpu", "bfloat16", 128, "blockwise"),
+    ],
+)
+def test_the_fused_kernel_is_the_default_wherever_it_can_run(platform, dtype, head_dim, kernel):
+    assert choose_kernel(platform, jnp.dtype(dtype), head_dim) == kernel
+
+
+def test_the_chunked_loss_on_a_padded_vocabulary_matches_the_plain_one(monkeypatch):
+    monkeypatch.setattr(loss_module, "CHUNK_LOGITS", 100)  # four chunks, of which the last is short
+    x, table = RNG.normal(size=(3, 7, 8)).astype("f4") * 20, RNG.normal(size=(50, 8)).astype("f4")
+    targets, mask = RNG.integers(0, 50, (3, 7)), RNG.random((3, 7))
+    mesh = Mesh(np.array(jax.devices()[:3]), ("tp",))
+
+    def total(mode, x, table):
+        with use_mode(mode):
+            weight = nnx.Param(table, out_sharding=("vocab", "embed"), eager_sharding=False)
+            return nn.cross_entropy(x, weight, targets, jnp.asarray(mask)).sum
+
+    sharded = value_and_gradients(partial(total, Sharded(mesh, Rules((("vocab", ("tp",)),)))), x, table)
+    for got, wanted in zip(sharded, value_and_gradients(partial(total, None), x, table)):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-4)
+
+
+def test_dropout_keeps_the_mean_and_repeats_no_mask():
+    y = np.asarray(nn.dropout(jnp.ones((8, 16, 256)), 0.25, jax.random.split(jax.random.key(0), 8)))
+    assert (y == 0).mean() == pytest.approx(0.25, abs=0.01)
+    assert y.mean() == pytest.approx(1, abs=0.02)
+    assert len(np.unique(y.reshape(-1, 256), axis=0)) == 8 * 16

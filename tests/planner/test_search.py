@@ -1,0 +1,40 @@
+import pytest
+
+from spmdplan.config.cluster import resolve_cluster
+from spmdplan.config.load import load
+from spmdplan.graph.trace import Graph
+from spmdplan.planner.pricing import Pricer
+from spmdplan.planner.search import Search, merit
+from spmdplan.planner.space import Space
+from spmdplan.training.recipe import objective_of
+from support.tiny import config, preset
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        preset("llama-3.1-8b", 16, 16),
+        preset("llama-3.1-8b", 16, 8, device="a100-40", cluster={"network_gbit": 10, "devices_per_node": 4}),
+        preset("llama-3.1-70b", 4, 4),
+        preset("llama-3.2-1b", 8, 2, length=65536, device="tpu-v5e"),
+        preset("gpt2-xl", 12, 12, length=1024, cluster={"memory_gib": 4}),
+        preset("gpt2", 16, 16, length=1024, rules={"embed": [], "mlp": "tp"}, cluster={"network_gbit": 1}),
+        config(cluster={"devices": 6}, train={"global_batch": 12}),
+    ],
+)
+def test_pruning_returns_what_full_enumeration_does(tables):
+    loaded = load(tables)
+    cluster = resolve_cluster(loaded.cluster)
+    graph = Graph(objective_of(loaded, "bf16"), cluster.hardware.platform)
+    pricer, space = (
+        Pricer(graph, cluster, loaded.parallel.rules),
+        Space(graph, cluster.devices, loaded.parallel),
+    )
+    ranking = Search(pricer, space).ranking()
+
+    everything = sorted(map(pricer.price, space), key=merit)
+    leaders = {}
+    for price in everything:
+        leaders.setdefault(tuple(price.strategy.sizes.values()), merit(price))
+    assert [merit(price) for price in (ranking.best, *ranking.alternatives)] == list(leaders.values())[:6]
+    assert ranking.candidates == len(everything)

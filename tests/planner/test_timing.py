@@ -1,0 +1,35 @@
+import pytest
+
+from spmdplan.layout.cluster import Cluster, find_hardware
+from spmdplan.layout.layout import Strategy
+from spmdplan.planner.timing import Links, matmul_seconds
+
+H100 = find_hardware("h100")
+
+
+def gb_per_second(kind, axis, hardware=H100, **sizes):
+    strategy = Strategy(**sizes)
+    return 10 / Links(Cluster(hardware, strategy.devices), strategy.sizes).seconds(kind, (axis,), 1e10, 0)
+
+
+def test_a_group_runs_at_the_slowest_link_that_it_crosses():
+    assert gb_per_second("all-gather", "tp", tp=8, dp=2) == pytest.approx(360 * 8 / 7)
+    assert gb_per_second("all-gather", "dp", tp=8, dp=2) == pytest.approx(50 * 2)
+    assert gb_per_second("all-reduce", "dp", tp=8, dp=2) == pytest.approx(50)
+    assert gb_per_second("collective-permute", "pp", tp=8, pp=2) == pytest.approx(50)
+
+
+def test_a_group_that_holds_whole_nodes_has_all_their_network_links():
+    slow = H100.model_copy(update={"network_gbit": 100})
+    assert gb_per_second("all-gather", "fsdp", slow, fsdp=32) == pytest.approx(8 * 12.5 * 4 / 3)
+
+
+def test_a_group_that_straddles_two_nodes_crosses_the_network():
+    assert gb_per_second("all-gather", "tp", tp=3, dp=8) < gb_per_second("all-gather", "tp", tp=3, dp=2) / 2
+
+
+def test_a_thin_matmul_is_less_efficient_than_a_square_one_of_as_many_flops():
+    cluster = Cluster(H100, 1)
+    assert matmul_seconds(cluster, 2, 1, 2**18, 64, 4096) > 2 * matmul_seconds(
+        cluster, 2, 1, 4096, 4096, 4096
+    )

@@ -1,0 +1,103 @@
+"""No layout changes the initial weights or any gradient, and each holds and sends what its plan says."""
+
+import jax
+import optax
+import pytest
+
+from support.layouts import assert_planned, check_layout, compiled_step
+from support.tiny import Tiny
+
+
+def named(pins):
+    return ",".join(f"{key}={value}" for key, value in pins.items()) if isinstance(pins, dict) else None
+
+
+LAYOUTS = [
+    {"remat": "none"},
+    {"remat": "selective"},
+    {"remat": "full"},
+    {"dp": 4},
+    {"fsdp": 4},
+    {"dp": 4, "zero": 1},
+    {"dp": 2, "zero": 2, "microbatches": 2},
+    {"tp": 2},
+    {"tp": 2, "sequence_parallel": True},
+    {"microbatches": 4},
+    {
+        "dp": 2,
+        "fsdp": 2,
+        "tp": 2,
+        "zero": 1,
+        "sequence_parallel": True,
+        "microbatches": 2,
+        "remat": "selective",
+    },
+    {"dp": 2, "fsdp": 2, "tp": 2, "zero": 2, "microbatches": 4, "remat": "full"},
+]
+
+
+@pytest.mark.parametrize("pins", LAYOUTS, ids=named)
+@pytest.mark.parametrize("family", ["gpt", "llama"])
+def test_a_layout_changes_no_weight_or_gradient(family, pins, capfd):
+    check_layout(Tiny(family), capfd, **pins)
+
+
+@pytest.mark.parametrize(
+    ("tiny", "pins"),
+    [
+        (Tiny("gpt", vocab=50257, heads=25, hidden=16, rows=4), {"tp": 2, "fsdp": 2}),
+        (Tiny("llama"), {"tp": 4, "sequence_parallel": True}),
+        (Tiny("llama", kv_heads=1), {"tp": 8}),
+        (Tiny("llama", heads=9, kv_heads=3, vocab=67, rows=12), {"tp": 2, "fsdp": 3}),
+        (Tiny("llama", heads=9, kv_heads=9, vocab=67, ffn=50), {"tp": 4}),
+        (Tiny("gpt", vocab=67, ffn=50, rows=12), {"tp": 3, "sequence_parallel": True}),
+        (Tiny("gpt", vocab=67, ffn=50, rows=12), {"dp": 3, "fsdp": 2, "tp": 2, "zero": 1, "microbatches": 2}),
+    ],
+    ids=named,
+)
+def test_padding_changes_no_result(tiny, pins, capfd):
+    check_layout(tiny, capfd, **pins)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"heads": [], "vocab": []},
+        {"embed": "tp"},
+        {"mlp": ["tp", "fsdp"], "kv_heads": []},
+        {"head_dim": "tp"},
+    ],
+    ids=named,
+)
+def test_rules_by_hand_change_no_result(rules, capfd):
+    check_layout(Tiny("llama"), capfd, tp=2, fsdp=2, rules=rules)
+
+
+@pytest.mark.parametrize(("zero", "crossings"), [(0, 1), (1, 1), (2, 8)])
+def test_gradients_cross_dp_once_a_step_below_zero_2(zero, crossings):
+    job = Tiny("gpt").job(optax.sgd(0.1), dp=2, zero=zero, microbatches=8)
+    reduced = sum(c.bytes * c.count for c in compiled_step(job)[1] if c.kind != "all-gather")
+    gradient_bytes = 4 * job.plan.to_dict()["parameters"]
+    # A tied table's two gradients are scattered apart under ZeRO 2.
+    table_bytes = 4 * 64 * 32 * (zero == 2)
+    assert reduced == pytest.approx(crossings * (gradient_bytes + table_bytes), abs=256)
+
+
+def test_gathers_and_tensor_parallel_collectives_carry_the_compute_dtype():
+    job = Tiny("llama", dtype="bfloat16").job(
+        optax.sgd(0.1), dp=2, fsdp=2, tp=2, zero=1, sequence_parallel=True
+    )
+    _, collectives = compiled_step(job)
+    assert_planned(job.plan.to_dict(), collectives)
+    large = [c for c in collectives if c.bytes > 1024]
+    assert {c.dtype for c in large if c.kind == "all-gather" or c.axes == ("tp",)} == {"bfloat16"}
+    assert {c.dtype for c in large if c.kind != "all-gather" and c.axes != ("tp",)} == {"float32"}
+
+
+def test_params_come_back_unpadded_and_still_sharded():
+    job = Tiny("gpt", vocab=67).job(optax.sgd(0.1), tp=2)
+    state = job.init(jax.random.key(0))
+    table = job.params(state).tokens.get_value()
+    assert state.params["tokens"].shape == (68, 32)
+    assert table.shape == (67, 32)
+    assert table.addressable_shards[0].data.shape == (67, 16)

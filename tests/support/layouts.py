@@ -1,0 +1,112 @@
+"""One compiled step of a layout, and all that is checked on it."""
+
+import tempfile
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from spmdplan.checks.hlo import collectives_in
+from spmdplan.checks.verify import gradient_errors
+from spmdplan.nn import LANGUAGE_MODEL_STAGES
+
+CLIP_NORM = 0.05
+
+# It leaves the parameters alone, and keeps the gradient as its state.
+RECORDER = optax.GradientTransformation(
+    lambda params: jax.tree.map(jnp.zeros_like, params),
+    lambda gradients, state, params: (jax.tree.map(jnp.zeros_like, gradients), gradients),
+)
+
+
+def flat(tree):
+    return {jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def partitioned(lowered, mesh):
+    """The compiled program, and its collectives as the partitioner left them."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {
+            "xla_dump_to": folder,
+            "xla_dump_hlo_pass_re": "spmd-partition",
+            "xla_dump_emitter_re": "none",
+        }
+        compiled = lowered.compile(options)
+        texts = [path.read_text() for path in Path(folder).glob("*after_spmd-partitioning*")]
+    assert len(texts) == (mesh.size > 1)
+    return compiled, [found for text in texts for found in collectives_in(text, mesh.shape)]
+
+
+def compiled_step(job):
+    program = job._program
+    return partitioned(
+        program.jitted_step.lower(program.abstract_state, program.abstract_batch), program.mesh
+    )
+
+
+@cache
+def reference(tiny, key_data):
+    """The initial weights, loss and gradient on one device, by plain autodiff of the plain kernels."""
+
+    def mean(model):
+        total, weight = LANGUAGE_MODEL_STAGES.loss(model, tiny.batch(), key)
+        return total / weight
+
+    key = jax.random.fold_in(jax.random.wrap_key_data(jnp.array(key_data, jnp.uint32)), 0)
+    model = jax.jit(tiny.init)(jax.random.key(7))
+    loss, gradients = jax.jit(jax.value_and_grad(mean))(model)
+    return flat(model), float(loss), flat(gradients)
+
+
+def traffic(collectives):
+    """Bytes a step by kind, axes and dtype. The partitioner writes a scatter as an all-reduce and a slice."""
+    totals = Counter()
+    for c in collectives:
+        totals[c["kind"].replace("reduce-scatter", "all-reduce"), tuple(c["axes"]), c["dtype"]] += (
+            c["bytes"] * c["count"]
+        )
+    return totals
+
+
+def check_layout(tiny, capfd, **pins):
+    """Holds one step of a layout against one device, and against its plan. Returns the compiled collectives."""
+    job = tiny.job(optax.chain(optax.clip_by_global_norm(CLIP_NORM), RECORDER), **pins)
+    plan = job.plan.to_dict()
+    assert {key: plan["layout"][key] for key in pins if key != "rules"} == {
+        k: v for k, v in pins.items() if k != "rules"
+    }
+    state = job.init(jax.random.key(7))
+    weights, loss, gradients = reference(tiny, tuple(state.key.tolist()))
+    np.testing.assert_equal(flat(job.params(state)), weights)
+
+    for kind, tree in (("parameters", state.params), ("optimizer", state.optimizer)):
+        held = Counter()
+        for shard in (shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards):
+            held[shard.device] += shard.data.nbytes
+        assert list(held.values()) == [plan["memory_bytes"][kind]] * plan["cluster"]["devices"]
+
+    step, collectives = compiled_step(job)
+    state, metrics = step(state, job._placed(tiny.batch()))
+    norm = np.sqrt(sum(np.square(g, dtype=np.float64).sum() for g in gradients.values()))
+    assert norm > 2 * CLIP_NORM
+    assert float(metrics["loss"]) == pytest.approx(loss, rel=1e-6)
+    assert float(metrics["grad_norm"]) == pytest.approx(norm, rel=1e-5)
+    recorded = job.params(state._replace(params=job._objective.flat(state.optimizer[1])))
+    errors = gradient_errors(flat(recorded), {path: g * CLIP_NORM / norm for path, g in gradients.items()})
+    assert {path: error for path, error in errors.items() if not error < 1e-5} == {}
+
+    assert "rematerialization" not in capfd.readouterr().err.lower()
+    assert_planned(plan, collectives)
+    return collectives
+
+
+def assert_planned(plan, collectives):
+    """The plan sums the scalars of the loss and the norm in one line, where XLA has one for each leaf."""
+    planned, compiled = traffic(plan["collectives"]), traffic(vars(c) for c in collectives)
+    for key in planned.keys() | compiled.keys():
+        assert planned[key] == pytest.approx(compiled[key], rel=0.02, abs=256), key

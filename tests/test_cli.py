@@ -1,0 +1,122 @@
+"""The command and the package, each in a process of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from support.tiny import ROOT
+
+SMALL = ["--set", "model.layers=1", "--set", "data.seq_len=16", "--set", "cluster.simulated_devices=2"]
+
+
+def run(*command, code=0, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900, **options)
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def spmdplan(command, *arguments, code=0):
+    return run(
+        sys.executable, "-m", "spmdplan", command, "--config", ROOT / "llama.toml", *arguments, code=code
+    )
+
+
+def test_init_writes_the_example_and_overwrites_nothing():
+    run(sys.executable, "-m", "spmdplan", "init")
+    assert Path("llama.toml").read_text() == (ROOT / "llama.toml").read_text()
+    Path("mine.toml").write_text("mine")
+    assert "already exists" in run(sys.executable, "-m", "spmdplan", "init", "mine", code=2).stderr
+    assert Path("mine.toml").read_text() == "mine"
+
+
+def test_a_plan_that_does_not_fit_is_printed_as_one_json_document_and_exits_3():
+    done = spmdplan(
+        "plan",
+        "--json",
+        "--set",
+        "model.preset=llama-3.1-70b",
+        "--set",
+        "cluster.device=H100",
+        "--set",
+        "cluster.devices=2",
+        code=3,
+    )
+    assert json.loads(done.stdout)["fits"] is False
+    assert "use cluster.devices = " in done.stderr
+
+
+def test_bad_input_exits_2_and_names_the_file_and_the_key():
+    done = spmdplan("train", "--set", "train.stesp=3", code=2)
+    assert done.stdout == ""
+    assert done.stderr.endswith("llama.toml: train.stesp is not a key; did you mean train.steps?\n")
+
+
+def test_verify_prints_one_json_document():
+    result = json.loads(spmdplan("verify", "--json", *SMALL, "--set", "parallel.tp=2").stdout)
+    assert result["ok"] and result["worst_gradient_error"] < 1e-5
+
+
+def test_train_is_quiet_on_stderr_and_a_second_start_finds_its_program_cached():
+    for _ in range(2):
+        assert spmdplan("train", *SMALL, "--set", "train.steps=2", "--unset", "optimizer.min_lr").stderr == ""
+        assert len(list(Path("cache/spmdplan/xla").glob("jit__step*"))) == 1
+
+
+def test_neither_the_import_nor_a_plan_spoils_a_later_simulate():
+    script = f"""
+import os, sys
+before = dict(os.environ)
+import spmdplan
+assert "jax" not in sys.modules and dict(os.environ) == before
+for device in ("h100", "cpu"):
+    spmdplan.plan({str(ROOT / "llama.toml")!r}, overrides={{"cluster.device": device, "cluster.devices": 4}})
+print(len(spmdplan.simulate(6)), len(spmdplan.simulate(6)), len(spmdplan.simulate(2)))
+try:
+    spmdplan.simulate(7)
+except ValueError as error:
+    print(error)
+"""
+    printed = run(sys.executable, "-c", script).stdout
+    assert printed.startswith("6 6 2\n") and "restart the kernel" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_trains_the_example(source, tmp_path):
+    copy = tmp_path / "copy"
+    for name in ("spmdplan", "models"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    run(sys.executable, "-m", "venv", "env")
+    if source == "wheel":
+        run("env/bin/pip", "wheel", "--no-deps", "--wheel-dir", "dist", copy)
+        [package] = Path("dist").glob("*.whl")
+    else:
+        for command in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "Test"],
+        ):
+            run("git", *command, cwd=copy)
+        package = f"git+{copy.as_uri()}"
+    run("env/bin/pip", "install", "--no-deps", package)
+    shutil.rmtree(copy)
+    # The dependencies are borrowed. A path in a .pth file does not bring the checkout's editable hook with it.
+    next(Path("env/lib").glob("*/site-packages")).joinpath("borrowed.pth").write_text(
+        sysconfig.get_path("purelib")
+    )
+
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    run("env/bin/spmdplan", "init", env=clean)
+    assert "on 8 x cpu" in run("env/bin/spmdplan", "train", "--config", "llama.toml", env=clean).stdout
+    losses = [json.loads(line)["loss"] for line in Path("runs/llama/metrics.jsonl").read_text().splitlines()]
+    assert losses[0] == pytest.approx(5.5, abs=0.15)
+    assert max(losses[-10:]) < 2.8

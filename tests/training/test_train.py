@@ -1,0 +1,168 @@
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import spmdplan
+from spmdplan.config.load import load
+from spmdplan.config.schema import Optimizer
+from spmdplan.data.batches import CHECKED_PREFIX
+from spmdplan.training.folder import start_run
+from spmdplan.training.loop import run_steps
+from spmdplan.training.recipe import objective_of, schedule_of
+from support.tiny import ROOT, config
+
+
+def curve(run, key="loss"):
+    return [line[key] for line in run.metrics]
+
+
+def lines_of(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_a_run_writes_its_plan_and_a_line_for_each_step_and_a_second_moves_it_aside(capsys):
+    tables = config(optimizer={"lr": 0.01, "warmup_steps": 2}, cluster={"devices": 2})
+    run = spmdplan.train(tables)
+    assert lines_of("runs/run") == run.metrics
+    assert json.loads(Path("runs/run/plan.json").read_text()) == run.plan.to_dict()
+    assert (curve(run, "step"), curve(run, "tokens"), curve(run, "lr")) == (
+        [1, 2, 3],
+        [128, 256, 384],
+        [0.005, 0.01, 0.01],
+    )
+    assert curve(run)[0] == pytest.approx(np.log(256), abs=0.1)
+    assert min(curve(run, "grad_norm") + curve(run, "step_seconds")) > 0
+    assert run.params()(np.zeros((1, 4), np.int32)).shape == (1, 4, 256)
+    assert "Plan for llama" in (printed := capsys.readouterr().out) and "step 3/3  loss" in printed
+
+    Path("runs/run/notes.txt").write_text("mine")
+    assert curve(spmdplan.train(tables)) == curve(run)
+    assert lines_of("runs/run.1") == run.metrics
+    assert Path("runs/run/notes.txt").read_text() == "mine"
+
+
+def test_a_folder_in_which_a_run_is_live_is_refused():
+    with (
+        start_run(Path("out"), {}),
+        pytest.raises(spmdplan.InputError, match="another run is writing"),
+        start_run(Path("out"), {}),
+    ):
+        pass
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("spmdplan.api.use_compilation_cache", lambda: None)
+        return spmdplan.train(
+            ROOT / "configs/gpt-one-device.toml", {"train.out": tmp_path_factory.mktemp("one")}
+        )
+
+
+# In 16 bits each rounding errs by up to half a unit in the last place: 2^-9 of a value in bfloat16, and 2^-12 in
+# float16. The loss averages hundreds of tokens whose errors differ in sign, so it must stay within that share of
+# itself. The gradient's norm comes through about twice as many roundings, with less averaging, and gets four.
+@pytest.mark.parametrize(
+    ("name", "loss_tolerance", "norm_share"),
+    [
+        ("tp2", 1e-5, 1e-5),
+        ("dp2-tp2", 1e-5, 1e-5),
+        ("dp2-tp2-pp2", 1e-5, 1e-5),
+        ("dp2-tp2-pp2-bf16", 5.5 * 2**-9, 4 * 2**-9),
+        ("dp2-tp2-pp2-fp16", 5.5 * 2**-12, 4 * 2**-12),
+        ("dp2-tp2-pp2-op-by-op", 1e-5, 1e-5),
+    ],
+)
+def test_a_shipped_layout_follows_the_curve_of_one_device(name, loss_tolerance, norm_share, one_device):
+    run = spmdplan.train(ROOT / f"configs/gpt-{name}.toml")
+    steps = 1 if "op-by-op" in name else 10
+    assert curve(run) == pytest.approx(curve(one_device)[:steps], abs=loss_tolerance)
+    assert curve(run, "grad_norm") == pytest.approx(curve(one_device, "grad_norm")[:steps], rel=norm_share)
+    assert curve(one_device)[-1] < curve(one_device)[0] - 0.5
+
+
+def test_op_by_op_the_model_sees_values_and_padded_sizes_give_the_jitted_result(monkeypatch):
+    tables = config(
+        model={"vocab": 257, "layers": 1}, train={"steps": 2}, cluster={"devices": 2}, parallel={"tp": 2}
+    )
+    jitted, seen, rotate = spmdplan.train(tables), [], spmdplan.nn.rotate
+
+    def watched(x, frequencies):
+        seen.append(not isinstance(jax.lax.stop_gradient(x), jax.core.Tracer))
+        return rotate(x, frequencies)
+
+    monkeypatch.setattr(spmdplan.nn, "rotate", watched)
+    assert curve(spmdplan.train(tables, {"train.jit": False})) == pytest.approx(curve(jitted), abs=1e-5)
+    assert seen[-1]
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_valid_json():
+    with pytest.raises(spmdplan.DivergedError, match="stopped being finite"):
+        spmdplan.train(config(optimizer={"name": "sgd", "lr": 1e12, "clip_norm": 0}, train={"steps": 50}))
+    assert None in lines_of("runs/run")[-1].values()
+
+
+def test_a_bad_id_past_the_checked_prefix_stops_the_run_before_it_is_trained_on():
+    ids = np.zeros(4 * CHECKED_PREFIX, "<u2")
+    ids[CHECKED_PREFIX:] = 999
+    ids.tofile("a.bin")
+    with pytest.raises(spmdplan.InputError, match=r"a\.bin: token id 999"):
+        spmdplan.train(config(data={"path": "a.bin"}))
+    assert lines_of("runs/run") == []
+
+
+@pytest.mark.parametrize(
+    ("tables", "error"),
+    [
+        ({"data": {"path": "missing.txt"}}, "does not exist"),
+        ({"model": {"vocab": 100}}, "use at least 256"),
+        ({"cluster": {"device": "h100"}}, "is not attached"),
+        ({"cluster": {"devices": 2}, "parallel": {"tp": 3}}, "parallel.tp = 2"),
+        ({"cluster": {"memory_gib": 1e-5}}, "does not fit"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_compiled_or_written(tables, error, monkeypatch):
+    monkeypatch.delattr("spmdplan.job.Program")
+    with pytest.raises(ValueError, match=error):
+        spmdplan.train(config(**tables))
+    assert not Path("runs").exists()
+
+
+def test_the_next_step_is_queued_before_the_last_is_read():
+    events = []
+
+    class Recorder:
+        def record(self, metrics):
+            events.append(f"read {metrics}")
+
+    run_steps(lambda state, batch: (events.append(f"queue {batch}"), batch), None, range(3), Recorder())
+    assert events == ["queue 0", "queue 1", "read 0", "queue 2", "read 1", "read 2"]
+
+
+@pytest.mark.parametrize(
+    ("decay", "rates"),
+    [
+        ("cosine", [5, 10, 10, 8.828427, 6, 3.171573]),
+        ("linear", [5, 10, 10, 8, 6, 4]),
+        ("constant", [5, 10, 10, 10, 10, 10]),
+    ],
+)
+def test_the_rate_warms_up_and_then_decays(decay, rates):
+    table = Optimizer(lr=10, min_lr=2, warmup_steps=2, decay=decay)
+    assert schedule_of(table, 6, np)(np.arange(6)) == pytest.approx(rates)
+    assert schedule_of(table, 6)(np.arange(6)).tolist() == pytest.approx(rates)
+
+
+def test_weight_decay_shrinks_matrices_and_no_bias_or_scale():
+    objective = objective_of(
+        load(config(model={"family": "gpt"}, optimizer={"lr": 1, "weight_decay": 0.5})), "fp32"
+    )
+    ones = objective.tree({path: np.ones(shape.shape, "f4") for path, shape in objective.shapes.items()})
+    updates, _ = objective.optimizer.update(
+        jax.tree.map(np.zeros_like, ones), objective.optimizer.init(ones), ones
+    )
+    for path, update in objective.flat(updates).items():
+        assert (update == (0 if path.endswith(("bias", "scale")) else -0.5)).all(), path
