@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from spmdplan.job import Job
 from spmdplan.layout.layout import Strategy
 from spmdplan.nn.objective import Objective
 from spmdplan.nn.staged import Stages
-from spmdplan.planner.plan import Plan
+from spmdplan.planner.plan import Plan, described, require_fit
 from spmdplan.report.progress import progress
 from spmdplan.report.units import printable
 from spmdplan.runtime.cache import use_compilation_cache
@@ -61,7 +61,7 @@ def parallelize(
     `cluster` is the `[cluster]` table, and other keywords are `[parallel]` pins.
     """
     tables = read_table("cluster", ClusterTable, cluster or {}), read_table("parallel", Pins, pins)
-    return Job(Objective(init, loss, optimizer, batch, stages), *tables, example=batch)
+    return Job(Objective(init, loss, optimizer, batch, stages), *tables, batch)
 
 
 def plan(config: Source, overrides: Overrides = None) -> Plan:
@@ -80,14 +80,15 @@ def train(config: Source, overrides: Overrides = None) -> Run:
         feed = open_feed(loaded, steps)
         job = _job(loaded)
         print(job.plan, end="\n\n", flush=True)
-        job._require_fit()
+        require_fit(job.plan)
         with start_run(loaded.out, job.plan.to_dict()) as file, contextlib.closing(feed):
             print("Compiling.", flush=True)
             use_compilation_cache()
             state = job.init(jax.random.key(np.uint32(loaded.train.seed)))
-            job._compile()
+            if loaded.train.jit:
+                job._program.compile()
             tokens = loaded.train.global_batch * loaded.data.seq_len
-            with progress(steps, tokens) as show:
+            with progress(steps, tokens) as show, jax.disable_jit(not loaded.train.jit):
                 recorder = Recorder(file, recipe.schedule_of(loaded.optimizer, steps, np), tokens, show)
                 state = run_steps(job.step, state, feed, recorder)
     print(printable(f"The metrics and the plan are in {loaded.out}. No checkpoint is written."))
@@ -100,17 +101,15 @@ def verify(config: Source, overrides: Overrides = None) -> Verification:
         loaded = load(config, overrides)
         planned = _job(loaded).plan.to_dict()
         strategy = Strategy(**planned["layout"])
-        table, available = trial_cluster(loaded.cluster, min(strategy.devices, MAX_DEVICES))
-        small, changes = shrink(loaded, strategy, planned["parameters"], available)
-        table = table.model_copy(
-            update={"devices": Strategy(**small.parallel.model_dump(exclude={"rules"})).devices}
-        )
-        job = Job(recipe.objective_of(small, "fp32"), table, small.parallel)
-        return job._verify(recipe.trial_batch(small), changes)
+        cluster = trial_cluster(loaded.cluster, min(strategy.devices, MAX_DEVICES))
+        small, changes = shrink(replace(loaded, cluster=cluster), strategy, planned["parameters"])
+        result = _job(small, "fp32").verify(recipe.trial_batch(small))
+        return Verification(result.to_dict() | {"shrunk": changes})
 
 
-def _job(config: Config) -> Job:
-    """`parallelize`, for a config."""
-    precision = recipe.precision_of(config, resolve_cluster(config.cluster).hardware.platform)
-    objective, model = recipe.objective_of(config, precision), recipe.description_of(config, precision)
-    return Job(objective, config.cluster, config.parallel, model=model, eager=not config.train.jit)
+def _job(config: Config, precision: str | None = None) -> Job:
+    precision = precision or recipe.precision_of(config, resolve_cluster(config.cluster).hardware.platform)
+    tables = {"cluster": config.cluster.model_dump(), **config.parallel.model_dump()}
+    job = parallelize(**recipe.objective_of(config, precision), **tables)
+    job.plan = described(job.plan, recipe.description_of(config, precision))
+    return job

@@ -16,9 +16,7 @@ from spmdplan.errors import DoesNotFitError, InputError, SpmdplanError
 from spmdplan.report.plan import misfit_text
 from spmdplan.report.units import printable
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The TOML config.")]
 Settings = Annotated[
@@ -47,9 +45,7 @@ def _root(
 
 @app.command()
 def init(
-    name: Annotated[
-        str, typer.Argument(help="The file to write; .toml is added if it is missing.")
-    ] = "llama",
+    name: Annotated[str, typer.Argument(help="The file to write; .toml is added if it is missing.")] = "llama",
 ) -> None:
     """Write a commented example config."""
     path = Path(name if name.endswith(".toml") else f"{name}.toml")
@@ -64,9 +60,7 @@ def init(
 
 
 @app.command()
-def plan(
-    config: ConfigFile, settings: Settings = None, removals: Removals = None, as_json: AsJson = False
-) -> None:
+def plan(config: ConfigFile, settings: Settings = None, removals: Removals = None, as_json: AsJson = False) -> None:
     """Rank layouts for any cluster, with no hardware."""
     result = spmdplan.plan(config, _overrides(settings, removals))
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
@@ -81,9 +75,7 @@ def train(
     removals: Removals = None,
     fresh: Annotated[
         bool,
-        typer.Option(
-            "--fresh", help="Start from step 1, and move an earlier run aside. This is the default."
-        ),
+        typer.Option("--fresh", help="Start from step 1, and move an earlier run aside. This is the default."),
     ] = False,
 ) -> None:
     """Plan, print the plan, and train."""
@@ -91,9 +83,7 @@ def train(
 
 
 @app.command()
-def verify(
-    config: ConfigFile, settings: Settings = None, removals: Removals = None, as_json: AsJson = False
-) -> None:
+def verify(config: ConfigFile, settings: Settings = None, removals: Removals = None, as_json: AsJson = False) -> None:
     """Compare every gradient under the planned layout with one device's."""
     result = spmdplan.verify(config, _overrides(settings, removals))
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)

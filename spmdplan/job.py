@@ -1,6 +1,5 @@
 """A job ties a plan to its compiled step."""
 
-from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +10,10 @@ import numpy as np
 from spmdplan.checks.verify import Verification, verify_program
 from spmdplan.config.cluster import attached_devices, resolve_cluster
 from spmdplan.config.schema import ClusterTable, Pins
-from spmdplan.errors import DoesNotFitError, InputError
+from spmdplan.errors import InputError
 from spmdplan.layout.mesh import build_mesh
 from spmdplan.nn.objective import Objective
-from spmdplan.planner.plan import layout_of, make_plan
-from spmdplan.report.plan import misfit_text
+from spmdplan.planner.plan import layout_of, make_plan, require_fit
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
 
@@ -23,28 +21,22 @@ from spmdplan.runtime.step import Program
 class Job:
     """Made by `spmdplan.parallelize`. It has planned; it takes devices and compiles only when it is first used."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        cluster: ClusterTable,
-        pins: Pins,
-        *,
-        example: Any = None,
-        model: Mapping[str, Any] | None = None,
-        eager: bool = False,
-    ) -> None:
-        self._objective, self._cluster, self._example, self._eager = objective, cluster, example, eager
-        self.plan = make_plan(objective, resolve_cluster(cluster), pins, model)
+    def __init__(self, objective: Objective, cluster: ClusterTable, pins: Pins, example: Any) -> None:
+        self._objective, self._cluster, self._example = objective, cluster, example
+        self.plan = make_plan(objective, resolve_cluster(cluster), pins)
 
     @cached_property
     def _program(self) -> Program:
         layout = layout_of(self.plan)
-        mesh = build_mesh(layout.strategy, attached_devices(self._cluster))
-        return Program(self._objective, layout, mesh, self._eager)
+        return Program(self._objective, layout, build_mesh(layout.strategy, attached_devices(self._cluster)))
+
+    @cached_property
+    def _eager_program(self) -> Program:
+        return Program(self._objective, layout_of(self.plan), self._program.mesh, eager=True)
 
     def init(self, key: jax.Array) -> State:
         """The state, made already sharded. Its parameters are those of `init(key)`, on any layout."""
-        self._require_fit()
+        require_fit(self.plan)
         if not isinstance(key, jax.Array | np.ndarray):
             raise InputError(f"init takes a random key, such as jax.random.key(0), not {key!r}")
         return self._program.init(
@@ -52,8 +44,13 @@ class Job:
         )
 
     def step(self, state: State, batch: Any) -> tuple[State, dict[str, jax.Array]]:
-        """One update. The state given is donated, and must not be used again."""
-        return self._program.step(state, self._placed(batch))
+        """One update. The state given is donated, and must not be used again.
+
+        Under `jax.disable_jit()` it runs op by op, with each fused kernel as one op.
+        """
+        is_eager = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        with jax.disable_jit(False):
+            return (self._eager_program if is_eager else self._program).step(state, self._placed(batch))
 
     def params(self, state: State) -> Any:
         """The parameters as `init` returned them: unpadded, and still sharded."""
@@ -61,9 +58,6 @@ class Job:
 
     def verify(self, batch: Any = None) -> Verification:
         """Compares every gradient with one device's, on this batch or else on the one given to `parallelize`."""
-        return self._verify(self._example if batch is None else batch, ())
-
-    def _verify(self, batch: Any, shrunk: Sequence[str]) -> Verification:
         rng = np.random.default_rng(0)
 
         def filled(leaf: Any) -> Any:
@@ -73,25 +67,15 @@ class Job:
             is_real = jnp.issubdtype(leaf.dtype, jnp.floating)
             return (rng.random(leaf.shape) if is_real else rng.integers(0, 2, leaf.shape)).astype(leaf.dtype)
 
-        placed = self._placed(jax.tree.map(filled, batch))
-        return verify_program(self._objective, layout_of(self.plan), self._program, placed, shrunk)
-
-    def _require_fit(self) -> None:
-        if not self.plan.fits:
-            raise DoesNotFitError(misfit_text(self.plan.to_dict()))
-
-    def _compile(self) -> None:
-        if not self._eager:
-            self._program.compile()
+        placed = self._placed(jax.tree.map(filled, self._example if batch is None else batch))
+        return verify_program(self._objective, layout_of(self.plan), self._program, placed)
 
     def _placed(self, batch: Any) -> Any:
         planned = self._program.abstract_batch
-        leaves, structure = jax.tree.flatten_with_path(batch)
+        structure: Any = jax.tree.structure(batch)
         if structure != jax.tree.structure(planned):
-            raise InputError(
-                f"the batch is {structure}, but the job was planned for {jax.tree.structure(planned)}"
-            )
-        for (path, leaf), expected in zip(leaves, jax.tree.leaves(planned)):
+            raise InputError(f"the batch is {structure}, but the job was planned for {jax.tree.structure(planned)}")
+        for (path, leaf), expected in zip(jax.tree.leaves_with_path(batch), jax.tree.leaves(planned)):
             if (np.shape(leaf), dtype := jnp.result_type(leaf)) != (expected.shape, expected.dtype):
                 raise InputError(
                     f"batch{jax.tree_util.keystr(path)} is {dtype}{list(np.shape(leaf))}, "

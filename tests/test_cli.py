@@ -23,9 +23,7 @@ def run(*command, code=0, **options):
 
 
 def spmdplan(command, *arguments, code=0):
-    return run(
-        sys.executable, "-m", "spmdplan", command, "--config", ROOT / "llama.toml", *arguments, code=code
-    )
+    return run(sys.executable, "-m", "spmdplan", command, "--config", ROOT / "llama.toml", *arguments, code=code)
 
 
 def test_init_writes_the_example_and_overwrites_nothing():
@@ -110,9 +108,7 @@ def test_installed_outside_the_checkout_it_trains_the_example(source, tmp_path):
     run("env/bin/pip", "install", "--no-deps", package)
     shutil.rmtree(copy)
     # The dependencies are borrowed. A path in a .pth file does not bring the checkout's editable hook with it.
-    next(Path("env/lib").glob("*/site-packages")).joinpath("borrowed.pth").write_text(
-        sysconfig.get_path("purelib")
-    )
+    next(Path("env/lib").glob("*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run("env/bin/spmdplan", "init", env=clean)

@@ -4,6 +4,7 @@ Head counts stay. Every other size keeps its remainder by the mesh axes, so what
 """
 
 from dataclasses import asdict, replace
+from typing import Any
 
 from spmdplan.config.load import Config
 from spmdplan.config.schema import Pins
@@ -17,10 +18,10 @@ _MAX_SCORES = 2**26  # the reference holds every layer's attention scores
 _SEQ_LEN = 160  # more than one block of the blockwise kernel
 
 
-def shrink(config: Config, strategy: Strategy, parameters: int, max_devices: int) -> tuple[Config, list[str]]:
-    """The config with its whole layout pinned, and a line for each thing that changed."""
+def shrink(config: Config, strategy: Strategy, parameters: int) -> tuple[Config, list[str]]:
+    """The config with its whole layout pinned, on at most its cluster's devices, and a line for each change."""
     sizes, data, train = config.model.sizes, config.data, config.train
-    small = _fewer_devices(strategy, max_devices)
+    small = _fewer_devices(strategy, config.cluster.devices or MAX_DEVICES)
     tokens = train.global_batch * data.seq_len
     scores = tokens * data.seq_len * sizes.heads * sizes.layers
     if tokens > _MAX_TOKENS or scores > _MAX_SCORES or parameters > _MAX_PARAMETERS:
@@ -49,10 +50,9 @@ def shrink(config: Config, strategy: Strategy, parameters: int, max_devices: int
 
     pins = Pins(**asdict(small), rules=config.parallel.rules)
     result = replace(config, model=replace(config.model, sizes=sizes), data=data, train=train, parallel=pins)
+    result = replace(result, cluster=config.cluster.model_copy(update={"devices": small.devices}))
     before, after = _settings(config, strategy), _settings(result, small)
-    return result, [
-        f"{key} from {before[key]} to {value}" for key, value in after.items() if value != before[key]
-    ]
+    return result, [f"{key} from {before[key]} to {value}" for key, value in after.items() if value != before[key]]
 
 
 def _settings(config: Config, strategy: Strategy) -> dict[str, object]:
@@ -72,7 +72,7 @@ def _reduced(size: int, target: int, modulus: int) -> int:
 
 def _fewer_devices(strategy: Strategy, most: int) -> Strategy:
     """Cuts the largest axis again and again, tp last, and keeps every axis above 1 for as long as it can."""
-    sizes = dict(strategy.sizes)
+    sizes: dict[str, Any] = dict(strategy.sizes)
     while (strategy := replace(strategy, **sizes)).devices > most:
         axis = max(MESH_AXES, key=lambda axis: (sizes[axis] > 2, sizes[axis] > 1, axis != "tp", sizes[axis]))
         sizes[axis] = max(divisors(sizes[axis])[-2], 2 if sizes[axis] > 2 else 1)

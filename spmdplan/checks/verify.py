@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -56,9 +56,7 @@ def gradient_errors(gradients: Mapping[str, Any], reference: Mapping[str, Any]) 
     }
 
 
-def verify_program(
-    objective: Objective, layout: Layout, program: Program, batch: Any, shrunk: Sequence[str] = ()
-) -> Verification:
+def verify_program(objective: Objective, layout: Layout, program: Program, batch: Any) -> Verification:
     """The reference shares no kernel, constraint or schedule with the program: it is `jax.grad` of the loss."""
 
     def mean_loss(weights: Weights, batch: Any, key: jax.Array) -> jax.Array:
@@ -80,7 +78,7 @@ def verify_program(
             "loss_error": _finite(loss_error),
             "tolerance": TOLERANCE,
             "layout": asdict(layout.strategy),
-            "shrunk": list(shrunk),
+            "shrunk": [],
             "gradient_errors": {path: _finite(error) for path, error in errors.items()},
         }
     )

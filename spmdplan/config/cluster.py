@@ -50,20 +50,20 @@ def attached_devices(table: ClusterTable) -> list[Device]:
             )
     if table.devices is not None and table.devices > len(visible):
         simulated = ', or set cluster.device = "cpu" to simulate them' if platform == "cpu" else ""
-        raise InputError(
-            f"cluster.devices = {table.devices} is more than are visible; use {len(visible)}{simulated}"
-        )
+        raise InputError(f"cluster.devices = {table.devices} is more than are visible; use {len(visible)}{simulated}")
     return visible[: table.devices]
 
 
-def trial_cluster(table: ClusterTable, wanted: int) -> tuple[ClusterTable, int]:
-    """Where a layout can be tried, and on how many devices: those attached, or else simulated ones."""
+def trial_cluster(table: ClusterTable, wanted: int) -> ClusterTable:
+    """Up to `wanted` devices on which a layout can be tried: those attached, or else simulated ones."""
     hardware = _named(table)
     request_cpu_devices(wanted)
     if hardware is None or hardware.platform != "cpu":
         with contextlib.suppress(InputError):
-            return table, len(attached_devices(table))
-    return ClusterTable(device="cpu"), min(wanted, len(jax.devices("cpu")))
+            devices = attached_devices(table)
+            if devices[0].platform != "cpu":
+                return ClusterTable(device=table.device, devices=min(wanted, len(devices)))
+    return ClusterTable(device="cpu", devices=min(wanted, len(jax.devices("cpu"))))
 
 
 def _named(table: ClusterTable) -> Hardware | None:

@@ -62,9 +62,7 @@ def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
     for key in tables:
         if key not in ("model", *TABLES):
             raise InputError(unknown_key(str(key), "", ["model", *TABLES]))
-    read: dict[str, Any] = {
-        key: read_table(key, schema, tables.get(key, {})) for key, schema in TABLES.items()
-    }
+    read: dict[str, Any] = {key: read_table(key, schema, tables.get(key, {})) for key, schema in TABLES.items()}
     out = Path(read["train"].out or Path("runs", name)).expanduser()
     return Config(model=read_model(tables.get("model", {}), read["data"].seq_len), out=out, **read)
 
@@ -90,9 +88,7 @@ def _read(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(
-            f"cannot read the config: {error.strerror}; `spmdplan init` writes an example"
-        ) from None
+        raise InputError(f"cannot read the config: {error.strerror}; `spmdplan init` writes an example") from None
     if len(raw) > _MAX_BYTES:
         raise InputError("this is over 1 MiB, so it is not a config")
     text = decode(raw, "the config")
@@ -121,11 +117,7 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
 
     for name, key in (("data", "path"), ("train", "out"), ("cluster", "device")):
         table = tables.get(name)
-        if (
-            isinstance(table, dict)
-            and key in table
-            and (key != "device" or str(table[key]).lower().endswith(".toml"))
-        ):
+        if isinstance(table, dict) and key in table and (key != "device" or str(table[key]).lower().endswith(".toml")):
             table[key] = anchored(table[key])
 
 

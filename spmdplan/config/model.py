@@ -16,7 +16,7 @@ from spmdplan.config.schema import Table, read_table, shown
 from spmdplan.config.values import Amount, Flag, Size, Text, Whole, within
 from spmdplan.errors import InputError, suggest
 
-_KINDS = {int: Size, float: Amount, bool: Flag, str: Text}
+_KINDS: dict[Any, Any] = {int: Size, float: Amount, bool: Flag, str: Text}
 _LAYERS = Annotated[Whole, within(1, 2**16)]
 
 
@@ -35,14 +35,10 @@ def read_model(table: Any, seq_len: int) -> Model:
     given = {key: value for key, value in table.items() if value is not None}
     family, preset = (given.pop(key, None) for key in ("family", "preset"))
     if "pretrained" in given:
-        raise InputError(
-            "model.pretrained is not supported; use model.preset, which starts from random weights"
-        )
+        raise InputError("model.pretrained is not supported; use model.preset, which starts from random weights")
     if family is None and preset is None:
         hint = next((f" (did you mean model.{key} for it?)" for key in given if _is_near(key)), "")
-        raise InputError(
-            f"model.family or model.preset is required{hint}; the families are {', '.join(_families())}"
-        )
+        raise InputError(f"model.family or model.preset is required{hint}; the families are {', '.join(_families())}")
     family = None if family is None else str(family).strip()
     if family is not None and ":" not in family:
         family = family.lower()
@@ -69,11 +65,7 @@ def _families() -> dict[str, str]:
 
 
 def _family_of(preset: str, family: str | None) -> str:
-    owners = {
-        name: own
-        for own in {**_families(), **({family: ""} if family else {})}
-        for name in _load(own).presets
-    }
+    owners = {name: own for own in {**_families(), **({family: ""} if family else {})} for name in _load(own).presets}
     if preset not in owners:
         raise InputError(f"model.preset = {preset!r} is not known; {suggest(preset, owners)}")
     if family is not None and preset not in _load(family).presets:

@@ -50,9 +50,7 @@ def open_files(patterns: Sequence[str]) -> list[TokenFile]:
     except OSError as error:
         raise InputError(f"data.path: cannot read {error.filename}: {error.strerror}") from None
     if len(kinds := {file.is_text: file.name for file in files}) > 1:
-        raise InputError(
-            f"data.path mixes text ({kinds[True]}) with token ids ({kinds[False]}); name only one kind"
-        )
+        raise InputError(f"data.path mixes text ({kinds[True]}) with token ids ({kinds[False]}); name only one kind")
     return files
 
 
@@ -60,9 +58,7 @@ def _expand(pattern: str) -> list[Path]:
     """A file, a token file's prefix, a folder or a glob. Names are sorted, so that the order is the same anywhere."""
     path = Path(pattern)
     if path.is_dir():
-        found = [
-            p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts)
-        ]
+        found = [p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts)]
     elif path.exists():
         return [path.with_suffix(".bin") if path.suffix == ".idx" else path]
     elif Path(pattern + ".bin").is_file():
@@ -75,9 +71,7 @@ def _expand(pattern: str) -> list[Path]:
         raise InputError(f"data.path: the folder {path} holds no data files")
     neighbours = sorted(p.name for p in path.parent.iterdir()) if path.parent.is_dir() else []
     advice = suggest(path.name, neighbours)
-    raise InputError(
-        f"data.path: {pattern} does not exist" + (f"; {advice}" if advice.startswith("did") else "")
-    )
+    raise InputError(f"data.path: {pattern} does not exist" + (f"; {advice}" if advice.startswith("did") else ""))
 
 
 def _open(path: Path) -> TokenFile:
@@ -90,9 +84,7 @@ def _open(path: Path) -> TokenFile:
         _check_bare_uint16(path, size)
         return TokenFile(str(path), np.memmap(path, "<u2", "r") if size else np.zeros(0, "<u2"), False)
     if size > MAX_TEXT_BYTES:
-        raise InputError(
-            f"data.path: {path} is over the limit of 2 GiB for text; turn it into a .bin of uint16 tokens"
-        )
+        raise InputError(f"data.path: {path} is over the limit of 2 GiB for text; turn it into a .bin of uint16 tokens")
     try:
         text = decode(path.read_bytes(), str(path))
     except InputError as error:
@@ -113,9 +105,7 @@ def _check_bare_uint16(path: Path, size: int) -> None:
     if index.is_file():
         with index.open("rb") as file:
             if file.read(len(_MEGATRON_UINT16)) != _MEGATRON_UINT16:
-                raise InputError(
-                    f"data.path: {index} does not say that {path.name} holds uint16 tokens; {_SUPPORTED}"
-                )
+                raise InputError(f"data.path: {index} does not say that {path.name} holds uint16 tokens; {_SUPPORTED}")
     elif len(start) >= 256:
         ids = np.frombuffer(start, "<u2")
         if ids[1::2].max() <= 3 and len(np.unique(ids[::2])) > 16:  # the high halves of ids below 2^18

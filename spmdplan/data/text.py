@@ -1,6 +1,7 @@
 """Text as people save it, and the built-in corpus."""
 
 import codecs
+import importlib
 import sysconfig
 from pathlib import Path
 
@@ -31,10 +32,8 @@ def decode(raw: bytes, name: str) -> str:
 def builtin_corpus() -> bytes:
     """The running Python's own documentation topics and top-level library source: about 5 MB, with no download."""
     try:
-        from pydoc_data.topics import topics
+        topics = importlib.import_module("pydoc_data.topics").topics
     except ImportError:  # some distributions leave it out
         topics = {}
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    return b"\n".join(
-        [*(topics[name].encode() for name in sorted(topics)), *(path.read_bytes() for path in sources)]
-    )
+    return b"\n".join([*(topics[name].encode() for name in sorted(topics)), *(path.read_bytes() for path in sources)])

@@ -50,9 +50,7 @@ class Classes:
     def finish(self) -> None:
         """Names the tensors added since the last call. A class with no name is a logical axis all the same."""
         for tensor in self._tensors:
-            roots = [
-                self._find((tensor, index)) if size > 1 else None for index, size in enumerate(tensor.shape)
-            ]
+            roots = [self._find((tensor, index)) if size > 1 else None for index, size in enumerate(tensor.shape)]
             for root in roots:
                 if root is not None and root not in self._given:
                     self._given[root] = f"axis{next(self._numbers)}", ""

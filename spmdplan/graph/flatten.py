@@ -30,9 +30,7 @@ def tensor_of(aval: Any) -> Tensor:
 def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1) -> list[Tensor]:
     """Appends the jaxpr's operations, and returns its outputs. A loop's body appears once, with its count."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)  # closed or not; from JAX 0.12 the two are one class
-    tensors = {var: tensor_of(var.aval) for var in jaxpr.constvars} | dict(
-        zip(jaxpr.invars, inputs, strict=True)
-    )
+    tensors = {var: tensor_of(var.aval) for var in jaxpr.constvars} | dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atom: Any) -> Tensor:
         if not isinstance(atom, Literal):
@@ -52,10 +50,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
             _scan(params["jaxpr"], params["length"], arguments, results, ops, count)
         elif name == "cond":  # priced as if every branch ran
             branches = [flatten(branch, arguments[1:], ops, count) for branch in params["branches"]]
-            ops += [
-                _join("cond", "map", [arguments[0], *ins], out, count)
-                for out, *ins in zip(results, *branches)
-            ]
+            ops += [_join("cond", "map", [arguments[0], *ins], out, count) for out, *ins in zip(results, *branches)]
         else:
             ops.append(describe(name, params, arguments, results, count))
             if name == "convert_element_type" or ops[-1].kind == "view":
@@ -64,9 +59,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _scan(
-    body: Any, length: int, arguments: list[Tensor], results: list[Tensor], ops: list[Op], count: int
-) -> None:
+def _scan(body: Any, length: int, arguments: list[Tensor], results: list[Tensor], ops: list[Op], count: int) -> None:
     """What is sliced, carried and stacked is told by rank, since the parameters that say so differ by version."""
     inputs, fixed = [], []
     for argument, var in zip(arguments, getattr(body, "jaxpr", body).invars, strict=True):
@@ -92,9 +85,7 @@ def _join(primitive: str, kind: Kind, inputs: list[Tensor], output: Tensor, coun
     def labels(tensor: Tensor) -> Labels:
         return tuple(index if index < rank else None for index in reversed(range(len(tensor.shape))))
 
-    return Op(
-        primitive, kind, inputs, [output], [labels(tensor) for tensor in (*inputs, output)], count=count
-    )
+    return Op(primitive, kind, inputs, [output], [labels(tensor) for tensor in (*inputs, output)], count=count)
 
 
 def needed(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:

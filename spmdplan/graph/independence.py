@@ -42,8 +42,7 @@ class Scaling:
             return False
         mine, theirs = self.sum + self.weight, doubled.sum + doubled.weight
         return len(mine) == len(theirs) and all(
-            offset_allowed if a == _OFFSET else math.isclose(a * growth, b, rel_tol=1e-6)
-            for a, b in zip(mine, theirs)
+            offset_allowed if a == _OFFSET else math.isclose(a * growth, b, rel_tol=1e-6) for a, b in zip(mine, theirs)
         )
 
 
@@ -88,9 +87,7 @@ def _carried(op: Op, sums: dict[Tensor, Factors], name: str) -> Factors:
     if all(name not in output.names for output in op.outputs):
         first, last = op.inputs[0], op.inputs[-1]
         if op.primitive in ("add", "add_any", "sub"):
-            return tuple(
-                f for tensor in op.inputs for f in sums.get(tensor, () if tensor.value == 0 else (_OFFSET,))
-            )
+            return tuple(f for tensor in op.inputs for f in sums.get(tensor, () if tensor.value == 0 else (_OFFSET,)))
         if op.primitive == "mul" and (constant := first.value or last.value):
             return tuple(f if f == _OFFSET else f * constant for f in sums[last if first.value else first])
         if op.primitive == "div" and last.value:

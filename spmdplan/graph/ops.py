@@ -43,6 +43,10 @@ class Op:
     mark: str = ""  # the text of a `checkpoint_name`
     understood: bool = True
 
+    @property
+    def title(self) -> str:
+        return self.kernel.name if self.kernel else self.primitive
+
     def labelled(self) -> Iterator[tuple[Tensor, Labels]]:
         return zip(self.inputs + self.outputs, self.labels)
 
@@ -54,9 +58,7 @@ class Op:
 
     @cached_property
     def sizes(self) -> dict[Hashable, int]:
-        return {
-            label: size for tensor, labels in self.labelled() for label, size in zip(labels, tensor.shape)
-        }
+        return {label: size for tensor, labels in self.labelled() for label, size in zip(labels, tensor.shape)}
 
     @cached_property
     def is_uniform(self) -> bool:

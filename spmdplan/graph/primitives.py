@@ -19,11 +19,12 @@ _MAPS = """
     square sub tan tanh xor
 """
 _RULES: dict[str, tuple[Kind, Rule]] = {}
+_UNKNOWN: tuple[Kind, None] = "move", None
 
 
 def describe(primitive: str, params: Params, inputs: list[Tensor], outputs: list[Tensor], count: int) -> Op:
     """An operation that is not known needs all its tensors whole: that is always right, and never cheap."""
-    kind, rule = _RULES.get(primitive, ("move", None))
+    kind, rule = _RULES.get(primitive, _UNKNOWN)
     labels: list[Labels] = [(None,) * len(tensor.shape) for tensor in inputs + outputs]
     op = Op(primitive, kind, inputs, outputs, labels, count=count, understood=rule is not None)
     if rule is not None:
@@ -77,9 +78,7 @@ def _reshape(op: Op, params: Params) -> None:
     before, after = starts(op.inputs[0].shape), starts(op.outputs[0].shape)
     if params.get("dimensions") is None or op.primitive == "squeeze":
         shared = set(before) & set(after)
-        op.labels[0], op.labels[-1] = (
-            tuple(s if s in shared else None for s in side) for side in (before, after)
-        )
+        op.labels[0], op.labels[-1] = (tuple(s if s in shared else None for s in side) for side in (before, after))
 
 
 @_rule("reduce", "reduce_sum reduce_max reduce_min reduce_prod reduce_and reduce_or argmax argmin")
@@ -108,18 +107,14 @@ def _resize(op: Op, params: Params) -> None:
     touched |= {index for index, size in enumerate(params.get("window_dimensions", ())) if size > 1}
     if op.primitive == "top_k":
         touched.add(params.get("axis", -1) % len(shapes[0]))
-    op.labels = [
-        tuple(None if index in touched else index for index in _by_index(tensor)) for tensor in tensors
-    ]
+    op.labels = [tuple(None if index in touched else index for index in _by_index(tensor)) for tensor in tensors]
 
 
 @_rule("map", "stack unstack")
 def _stack(op: Op, params: Params) -> None:
     rank, axis = min(len(tensor.shape) for tensor in op.inputs + op.outputs), params["axis"]
     stacked = (*range(axis), None, *range(axis, rank))
-    op.labels = [
-        stacked if len(tensor.shape) > rank else _by_index(tensor) for tensor in op.inputs + op.outputs
-    ]
+    op.labels = [stacked if len(tensor.shape) > rank else _by_index(tensor) for tensor in op.inputs + op.outputs]
 
 
 @_rule("matmul", "dot_general")
@@ -158,9 +153,7 @@ def _indexed(operand: Tensor, indices: Tensor, slices: Tensor, numbers: Any) -> 
         if operand.shape[dimension] != slices.shape[window]:
             labels[dimension] = None
     of_window, of_index = iter(windows), iter(index_labels)
-    sliced = tuple(
-        labels[next(of_window)] if i in window_dims else next(of_index) for i in range(len(slices.shape))
-    )
+    sliced = tuple(labels[next(of_window)] if i in window_dims else next(of_index) for i in range(len(slices.shape)))
     return tuple(labels), (*index_labels, None), sliced
 
 

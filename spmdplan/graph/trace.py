@@ -41,9 +41,7 @@ class Graph:
         for tensor in self.batch:
             self._classes.give(tensor, (BATCH,), "the batch")
 
-        self._outer = {
-            path: shape for path, shape in objective.shapes.items() if path not in objective.stacked
-        }
+        self._outer = {path: shape for path, shape in objective.shapes.items() if path not in objective.stacked}
         self._blocks: dict[Remat, Segment] = {}
         self._couplings: dict[str, str | None] = {}
         self._stream: jax.ShapeDtypeStruct | None = None
@@ -54,9 +52,7 @@ class Graph:
             self.head = self._add(self._trace_loss(objective.batch, None))
         else:
             self._keys = jax.eval_shape(lambda key: row_keys(key, objective.rows), abstract_key())
-            embed = checkpointed(
-                lambda weights, _, batch, keys: objective.embed(weights, batch, keys), "full"
-            )
+            embed = checkpointed(lambda weights, _, batch, keys: objective.embed(weights, batch, keys), "full")
             self.embed = self._trace("embedding", embed, self._outer, None, objective.batch)
             self.stream = self.embed.streams[0]
             self._stream = jax.ShapeDtypeStruct(self.stream.shape, self.stream.dtype)
@@ -103,9 +99,7 @@ class Graph:
 
     @cached_property
     def uses_float16(self) -> bool:
-        return any(
-            t.dtype == "float16" for segment in self.segments for op in segment.backward for t in op.outputs
-        )
+        return any(t.dtype == "float16" for segment in self.segments for op in segment.backward for t in op.outputs)
 
     def _check_independent(self, name: str) -> None:
         if not any(name in tensor.names for tensor in self.batch):
@@ -126,8 +120,8 @@ class Graph:
             return jax.ShapeDtypeStruct(shape, tensor.dtype)
 
         try:
-            batch = jax.tree.structure(self.objective.batch).unflatten(map(doubled, self.batch))
-            segment = self._trace_loss(batch, self.stream and doubled(self.stream))
+            batch = jax.tree.unflatten(jax.tree.structure(self.objective.batch), map(doubled, self.batch))
+            segment = self._trace_loss(batch, doubled(self.stream) if self.stream else None)
         except (TypeError, ValueError):
             raise Coupling("the loss takes only one size of batch") from None
         classes = Classes()
@@ -141,27 +135,18 @@ class Graph:
     def _trace_block(self, remat: Remat) -> Segment:
         shapes = self.objective.shapes
         layer = {
-            path: jax.ShapeDtypeStruct(shapes[path].shape[1:], shapes[path].dtype)
-            for path in self.objective.stacked
+            path: jax.ShapeDtypeStruct(shapes[path].shape[1:], shapes[path].dtype) for path in self.objective.stacked
         }
         block = checkpointed(self.objective.block, remat)
         return self._trace("block", block, layer, self._stream, self.objective.batch)
 
     def _trace_loss(self, batch: Any, stream: jax.ShapeDtypeStruct | None) -> Segment:
         def loss(weights: Weights, x: Any, batch: Any, key: Any) -> Any:
-            return (
-                self.objective.whole(weights, batch, key)
-                if x is None
-                else self.objective.head(weights, x, batch)
-            )
+            return self.objective.whole(weights, batch, key) if x is None else self.objective.head(weights, x, batch)
 
-        return self._trace(
-            "model" if stream is None else "head", loss, self._outer, stream, batch, is_loss=True
-        )
+        return self._trace("model" if stream is None else "head", loss, self._outer, stream, batch, is_loss=True)
 
-    def _trace(
-        self, name: str, part: Part, weights: Any, stream: Any, batch: Any, is_loss: bool = False
-    ) -> Segment:
+    def _trace(self, name: str, part: Part, weights: Any, stream: Any, batch: Any, is_loss: bool = False) -> Segment:
         def both_ways(weights: Weights, x: Any, batch: Any, keys: Any) -> Any:
             def forward(weights: Weights, x: Any) -> tuple[Any, Any]:
                 result = part(weights, x, batch, keys)
@@ -176,7 +161,7 @@ class Graph:
         ops: list[Op] = []
         inputs = jax.tree.map(tensor_of, arguments)
         outputs = flatten(jaxpr, jax.tree.leaves(inputs), ops)
-        result, weight, gradients, dx = jax.tree.structure(shapes).unflatten(outputs)
+        result, weight, gradients, dx = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
         turn = next(index for index, op in enumerate(ops) if op.mark == _TURN)
         seed, results = ops[turn].outputs[0], [result, weight] if is_loss else [result]
@@ -187,9 +172,7 @@ class Graph:
         kept = set(needed(ops[:turn] + ops[turn + 1 :], [*results, *streams, *gradients.values()]))
         forward, backward = ([op for op in half if op in kept] for half in (ops[:turn], ops[turn + 1 :]))
         loss = results if is_loss else []
-        return Segment(
-            name, forward, backward, used, gradients, jax.tree.leaves(inputs[2]), [inputs[3]], streams, loss
-        )
+        return Segment(name, forward, backward, used, gradients, jax.tree.leaves(inputs[2]), [inputs[3]], streams, loss)
 
     def _add(self, segment: Segment) -> Segment:
         for path, weight in segment.weights.items():

@@ -61,9 +61,7 @@ def _sharded(mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Arr
             read = _kv_heads_read(here, here // k.shape[2], mode.cp).ravel()
             k, v = k[:, :, read], v[:, :, read]
         q = jnp.pad(q, [(0, 0), (0, 0), (0, -here % mode.cp), (0, 0)])
-        q, k, v = (
-            checkpoint_name(jax.lax.all_to_all(x, "cp", 2, 1, tiled=True), ATTENTION) for x in (q, k, v)
-        )
+        q, k, v = (checkpoint_name(jax.lax.all_to_all(x, "cp", 2, 1, tiled=True), ATTENTION) for x in (q, k, v))
         return [jax.lax.all_to_all(kernel(q, k, v), "cp", 1, 2, tiled=True)[:, :, :here]]
 
     [out] = mode.per_device(local, [(q, spec), (k, kv_spec), (v, kv_spec)], [spec])
@@ -78,13 +76,11 @@ def _work(kernel: str, group: int, itemsize: int, backward: bool, sizes: Mapping
     blocked = kernel == "blockwise"
     q_bytes, kv_bytes = (rows * length * count * head_dim * itemsize for count in (heads, kv_heads))
     return Work(
-        attention_flops=forward_flops
-        * (2.5 if backward else 1),  # backward: four matmuls, and the scores again
+        attention_flops=forward_flops * (2.5 if backward else 1),  # backward: four matmuls, and the scores again
         model_flops=0 if backward else forward_flops,
         # Outside a fused kernel, the scores and their softmax pass through memory in float32.
         moved_bytes=blocked * (12 if backward else 8) * rows * heads * length**2,
-        scratch_bytes=blocked * 12 * rows * heads * block_length(length) ** 2
-        + backward * 4 * q_bytes / itemsize,
+        scratch_bytes=blocked * 12 * rows * heads * block_length(length) ** 2 + backward * 4 * q_bytes / itemsize,
         # The backward pass exchanges the result again for the next matmul, besides the four gradients.
         exchanged=(q_bytes, kv_bytes, kv_bytes, q_bytes) + (q_bytes,) * backward if cp > 1 else (),
     )
@@ -98,7 +94,7 @@ def _declaration(kernel: str, group: int, q: jax.Array, backward: bool) -> Kerne
         partial(_work, kernel, group, q.dtype.itemsize, backward),
         whole="d",
         spans="l",
-        groups="kh",
+        groups=("k", "h"),
         sums_idle_tp=backward,
     )
 
@@ -112,9 +108,7 @@ def _declared_forward(
     return out, (q, k, v, out, log_total)
 
 
-def _declared_backward(
-    kernel: str, group: int, saved: tuple[jax.Array, ...], dout: jax.Array
-) -> tuple[jax.Array, ...]:
+def _declared_backward(kernel: str, group: int, saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(_declaration(kernel, group, dout, True)([*saved, dout], [like(x) for x in saved[:3]]))
 
 

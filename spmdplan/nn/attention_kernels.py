@@ -96,9 +96,7 @@ def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array,
             return new_top, total * decay + weights.sum(-1, keepdims=True), out
 
         zeros = jnp.zeros(q.shape[1:], jnp.float32)
-        top, total, out = jax.lax.fori_loop(
-            0, i + 1, visit, (zeros[..., :1] + _MASKED, zeros[..., :1], zeros)
-        )
+        top, total, out = jax.lax.fori_loop(0, i + 1, visit, (zeros[..., :1] + _MASKED, zeros[..., :1], zeros))
         return (out / total).astype(q.dtype), (top + jnp.log(total))[..., 0]
 
     out, log_total = (checkpoint_name(x, ATTENTION) for x in jax.lax.map(attend, jnp.arange(len(q))))
@@ -108,7 +106,7 @@ def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array,
 def _flash_backward(saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, ...]:
     q, k, v, out, log_total = saved
 
-    def attend(sums: tuple[jax.Array, ...], i: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    def attend(sums: Any, i: jax.Array) -> tuple[Any, jax.Array]:
         mean = (dout[i].astype(jnp.float32) * out[i]).sum(-1, keepdims=True)
 
         def visit(j: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

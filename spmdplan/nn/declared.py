@@ -30,15 +30,13 @@ class Kernel:
     work: Callable[[Mapping[Any, int], int], Work]  # from a device's size of each letter, and cp
     whole: str = ""  # letters that it cannot split
     spans: str = ""  # a letter whose entries it mixes, and across which it communicates by itself under cp
-    groups: str = ""  # "kh": each entry of k serves a run of entries of h, so k is split only in step with h
-    normalises: str = ""  # a letter over which it takes a softmax
-    sums_idle_tp: bool = (
-        False  # whether JAX adds its outputs up over tp even where tp splits none of its letters
+    groups: tuple[str, str] | None = (
+        None  # (k, h): each entry of k serves a run of h, so k is split only in step with h
     )
+    normalises: str = ""  # a letter over which it takes a softmax
+    sums_idle_tp: bool = False  # whether JAX adds its outputs up over tp even where tp splits none of its letters
 
-    def __call__(
-        self, inputs: Sequence[jax.Array], outputs: Sequence[jax.ShapeDtypeStruct]
-    ) -> list[jax.Array]:
+    def __call__(self, inputs: Sequence[jax.Array], outputs: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
         avals = tuple(jax.core.ShapedArray(output.shape, output.dtype) for output in outputs)
         return kernel_p.bind(*inputs, kernel=self, avals=avals)
 

@@ -36,9 +36,7 @@ def _local_ids(ids: jax.Array, table_spec: Spec, entries: int) -> jax.Array:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _lookup(
-    mode: Planning | Sharded, names: Names, dtype: jnp.dtype, table: jax.Array, ids: jax.Array
-) -> jax.Array:
+def _lookup(mode: Planning | Sharded, names: Names, dtype: jnp.dtype, table: jax.Array, ids: jax.Array) -> jax.Array:
     shape = (*ids.shape, table.shape[1])
     if isinstance(mode, Planning):
         return _LOOKUP([table.astype(dtype), ids], [jax.ShapeDtypeStruct(shape, dtype)])[0]

@@ -35,9 +35,7 @@ class Sizes:
         if self.head_dim is None:
             self.require_divisor("heads", "hidden")
         if self.dropout >= 1:
-            raise InputError(
-                f"model.dropout = {self.dropout} drops everything; use a share below 1, such as 0.1"
-            )
+            raise InputError(f"model.dropout = {self.dropout} drops everything; use a share below 1, such as 0.1")
         return self
 
     def require_divisor(self, key: str, of: str) -> None:

@@ -66,9 +66,7 @@ def _operands(mode: Mode, product: _Product, x: jax.Array, weight: jax.Array) ->
     return mode.pin(x, rows + inner), mode.pin(weight, inner + outer)
 
 
-def _forward(
-    mode: Mode, products: Sequence[_Product], x: jax.Array, weights: list[jax.Array]
-) -> list[jax.Array]:
+def _forward(mode: Mode, products: Sequence[_Product], x: jax.Array, weights: list[jax.Array]) -> list[jax.Array]:
     return [jnp.tensordot(*_operands(mode, p, x, w), len(p.inner)) for p, w in zip(products, weights)]
 
 
@@ -127,6 +125,4 @@ def _sharded_input_gradient(mode: Sharded, x: jax.Array, terms: Sequence[_Term])
 
 
 _multiply = partial(jax.custom_vjp, nondiff_argnums=(0, 1))(_forward)
-_multiply.defvjp(
-    lambda mode, products, x, weights: (_forward(mode, products, x, weights), (x, weights)), _backward
-)
+_multiply.defvjp(lambda mode, products, x, weights: (_forward(mode, products, x, weights), (x, weights)), _backward)

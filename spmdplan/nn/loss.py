@@ -29,14 +29,10 @@ class Weighted(NamedTuple):
 
 def logits(x: jax.Array, table: nnx.Param) -> jax.Array:
     """All the logits at once, in float32, for a `[vocab, embed]` table."""
-    return jnp.einsum(
-        "...e,ve->...v", x, table.get_value().astype(x.dtype), preferred_element_type=jnp.float32
-    )
+    return jnp.einsum("...e,ve->...v", x, table.get_value().astype(x.dtype), preferred_element_type=jnp.float32)
 
 
-def cross_entropy(
-    x: jax.Array, table: nnx.Param, targets: jax.Array, mask: jax.Array | None = None
-) -> Weighted:
+def cross_entropy(x: jax.Array, table: nnx.Param, targets: jax.Array, mask: jax.Array | None = None) -> Weighted:
     """The loss of `logits(x, table)` on `[batch, length]` targets. `mask` weighs each from 0 to 1."""
     mask = noted(jnp.ones(targets.shape, jnp.float32) if mask is None else mask.astype(jnp.float32), *ROWS)
     mode = current_mode()
@@ -67,9 +63,7 @@ def _local(
         a = jnp.pad(a, [(0, count * size - len(a))] + [(0, 0)] * (a.ndim - 1))
         return a.reshape(count, size, *a.shape[1:])
 
-    def visit(
-        dtable: jax.Array, chunk: tuple[jax.Array, ...]
-    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def visit(dtable: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, Any]:
         x, targets, mask = chunk
         scores = jnp.where(entries < vocab, dot("te,ve->tv", x, table), -jnp.inf)  # padding has no chance
         scores -= jax.lax.pmax(scores.max(-1, keepdims=True), axes)
@@ -81,9 +75,7 @@ def _local(
         loss = jnp.where(mask != 0, (jnp.log(total) - picked) * mask, 0).sum()
         return dtable + dot("tv,te->ve", dscores, x), (loss, dx)
 
-    dtable, (losses, dx) = jax.lax.scan(
-        visit, jnp.zeros(table.shape, jnp.float32), tuple(map(cut, (x, targets, mask)))
-    )
+    dtable, (losses, dx) = jax.lax.scan(visit, jnp.zeros(table.shape, jnp.float32), tuple(map(cut, (x, targets, mask))))
     dx = dx.reshape(count * size, -1)[: targets.size].reshape(x.shape)
     return [losses.sum()[None], dx[None], (dtable / lift)[None]]
 
@@ -128,9 +120,7 @@ def _forward(
         [(x, (*rows, ())), (cast, (by_entry, ())), (targets, rows), (mask, rows)],
         [(axes_of(rows),), (by_entry, *rows, ()), (axes_of(rows), by_entry, ())],
     )
-    dx = mode.pin(
-        mode.total_activation(dx, by_entry, x.shape, (*rows, ())), mode.rules.spec((*ROWS, names[1]))
-    )
+    dx = mode.pin(mode.total_activation(dx, by_entry, x.shape, (*rows, ())), mode.rules.spec((*ROWS, names[1])))
     return losses.sum(), (dx, dtable, table)
 
 

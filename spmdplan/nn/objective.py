@@ -39,11 +39,10 @@ class Objective:
         leaves, self._structure = jax.tree.flatten_with_path(tree)
         self._key_paths = {key_path: _path(key_path, self._graph is not None) for key_path, _ in leaves}
         self.shapes: dict[str, jax.ShapeDtypeStruct] = {
-            self._key_paths[key_path]: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-            for key_path, leaf in leaves
+            self._key_paths[key_path]: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for key_path, leaf in leaves
         }
         _check_parameters(self.shapes, len(leaves))
-        self.names = _declared_names(tree, self.shapes) if self._graph else {}
+        self.names: dict[str, Names] = _declared_names(tree, self.shapes) if self._graph else {}
         self.stacked = self._stacked_paths()
         self.layers = self.shapes[self.stacked[0]].shape[0] if self.stacked else 0
 
@@ -52,11 +51,9 @@ class Objective:
         if not isinstance(params, nnx.Module):
             return params
         # Splitting, unlike flattening, keeps a parameter that two modules share as one.
-        self._graph, state, other = nnx.split(params, nnx.Param, ...)
-        if untrained := [".".join(map(str, path)) for path, _ in nnx.to_flat_state(other)]:
-            raise InputError(
-                f"{untrained[0]} is state that is not an nnx.Param, and only those are supported"
-            )
+        self._graph, state, *others = nnx.split(params, nnx.Param, ...)
+        if untrained := [".".join(map(str, path)) for path, _ in nnx.to_flat_state(others[0])]:
+            raise InputError(f"{untrained[0]} is state that is not an nnx.Param, and only those are supported")
         return state
 
     def _stacked_paths(self) -> tuple[str, ...]:
@@ -67,9 +64,7 @@ class Objective:
         paths = tuple(dict.fromkeys(path for path in found if path is not None))
         depths = {self.shapes[path].shape[:1] for path in paths}
         if None in found or len(depths) != 1 or depths == {()}:
-            raise InputError(
-                "stages.layers must pick parameters that all have the layer as their first dimension"
-            )
+            raise InputError("stages.layers must pick parameters that all have the layer as their first dimension")
         return paths
 
     def initial(self, key: jax.Array) -> Weights:
@@ -80,7 +75,7 @@ class Objective:
 
     def tree(self, weights: Mapping[str, Any]) -> Any:
         """The pytree that the optimizer sees. A parameter that is not given is left abstract."""
-        return self._structure.unflatten(weights.get(path, shape) for path, shape in self.shapes.items())
+        return jax.tree.unflatten(self._structure, [weights.get(path, shape) for path, shape in self.shapes.items()])
 
     def params(self, weights: Mapping[str, Any]) -> Any:
         """The kind of object that the user's `init` returned."""
@@ -113,9 +108,7 @@ class Objective:
         assert self.stages is not None
         y = self.stages.block(self.stages.layers(self.params(weights)), x, batch, keys)
         if (y.shape, y.dtype) != (x.shape, x.dtype):
-            raise InputError(
-                f"stages.block turns {x.dtype}{x.shape} into {y.dtype}{y.shape}; it must keep both"
-            )
+            raise InputError(f"stages.block turns {x.dtype}{x.shape} into {y.dtype}{y.shape}; it must keep both")
         return y
 
     def head(self, weights: Weights, x: jax.Array, batch: Any) -> Any:
@@ -128,14 +121,10 @@ def as_weighted(result: Any, mean_weight: float = 1) -> Weighted:
     if isinstance(result, tuple) and not isinstance(result, Weighted):
         result = result[0]  # (loss, aux)
     total, weight = (
-        result
-        if isinstance(result, Weighted)
-        else (jnp.asarray(result, jnp.float32) * mean_weight, mean_weight)
+        result if isinstance(result, Weighted) else (jnp.asarray(result, jnp.float32) * mean_weight, mean_weight)
     )
     if np.shape(total) or np.shape(weight):
-        raise InputError(
-            f"the loss has shape {np.shape(total) or np.shape(weight)}; return a scalar mean or Weighted"
-        )
+        raise InputError(f"the loss has shape {np.shape(total) or np.shape(weight)}; return a scalar mean or Weighted")
     return Weighted(jnp.asarray(total, jnp.float32), jnp.asarray(weight, jnp.float32))
 
 
@@ -145,16 +134,11 @@ def _abstract_batch(batch: Any) -> Any:
     if len(rows) != 1 or rows & {(), (0,)}:
         shapes = ", ".join(str(np.shape(leaf)) for leaf in leaves) or "none"
         raise InputError(f"the batch's arrays must all have its rows first; their shapes are {shapes}")
-    return jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), batch
-    )
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)), batch)
 
 
 def _path(key_path: tuple[Any, ...], in_variable: bool) -> str:
-    return (
-        jax.tree_util.keystr(key_path[:-1] if in_variable else key_path, simple=True, separator=".")
-        or "params"
-    )
+    return jax.tree_util.keystr(key_path[:-1] if in_variable else key_path, simple=True, separator=".") or "params"
 
 
 def _check_parameters(shapes: Mapping[str, jax.ShapeDtypeStruct], leaves: int) -> None:
@@ -162,9 +146,7 @@ def _check_parameters(shapes: Mapping[str, jax.ShapeDtypeStruct], leaves: int) -
         raise InputError("init must return at least one parameter, and no two with the same dotted path")
     for path, shape in shapes.items():
         if not jnp.issubdtype(shape.dtype, jnp.floating):
-            raise InputError(
-                f"parameter {path} is {shape.dtype}, and only floating-point ones can be trained"
-            )
+            raise InputError(f"parameter {path} is {shape.dtype}, and only floating-point ones can be trained")
 
 
 def _declared_names(state: Any, shapes: Mapping[str, Any]) -> dict[str, Names]:
@@ -173,8 +155,6 @@ def _declared_names(state: Any, shapes: Mapping[str, Any]) -> dict[str, Names]:
     for (path, shape), variable in zip(shapes.items(), variables, strict=True):
         if declared := variable.get_metadata().get("out_sharding"):
             if len(declared) != shape.ndim or not all(isinstance(name, str | None) for name in declared):
-                raise InputError(
-                    f"parameter {path} of shape {shape.shape} has the names {declared}; give one each"
-                )
+                raise InputError(f"parameter {path} of shape {shape.shape} has the names {declared}; give one each")
             names[path] = tuple(declared)
     return names

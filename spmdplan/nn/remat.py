@@ -23,9 +23,7 @@ def _selective(primitive: Any, *args: Any, **params: Any) -> bool:
 
 def _none(*args: Any, **params: Any) -> bool:
     # The last entry is for blocks that multiply by their weights without `spmdplan.nn`.
-    return any(
-        keep(*args, **params) for keep in (_selective, _wide, _policies.dots_with_no_batch_dims_saveable)
-    )
+    return any(keep(*args, **params) for keep in (_selective, _wide, _policies.dots_with_no_batch_dims_saveable))
 
 
 _POLICIES: dict[Remat, Callable[..., Any]] = {

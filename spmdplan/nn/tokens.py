@@ -1,6 +1,6 @@
 """Operations that depend on where a token sits in its row: positions, rotary angles and dropout."""
 
-from typing import TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,6 @@ import numpy as np
 from spmdplan.layout.rules import LENGTH
 from spmdplan.nn.axes import REPLICA, Planning, Sharded, current_mode, named
 from spmdplan.nn.declared import Kernel, Work
-
-Keys = TypeVar("Keys", bound=jax.Array | None)
 
 _POSITIONS = Kernel("positions", "->l", lambda sizes, cp: Work())
 
@@ -33,8 +31,8 @@ def rotate(x: jax.Array, frequencies: np.ndarray) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
-def fold_keys(keys: Keys, number: int | jax.Array) -> Keys:
-    """New random keys, one for each row, from the rows' keys and a number."""
+def fold_keys(keys: jax.Array | None, number: int | jax.Array) -> Any:
+    """New random keys, one for each row, from the rows' keys and a number. None stays None."""
     return keys if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, number)
 
 

@@ -54,9 +54,7 @@ class Bounds:
     def for_microbatches(self, strategy: Strategy, virtual_stages: Sequence[int]) -> Floor:
         """Knows the remat policy and the microbatch count too."""
         seconds, residual_bytes = self._probe(strategy)
-        schedules = [
-            Schedule(strategy.pp, n if strategy.pp > 1 else 1, strategy.microbatches) for n in virtual_stages
-        ]
+        schedules = [Schedule(strategy.pp, n if strategy.pp > 1 else 1, strategy.microbatches) for n in virtual_stages]
         runs = min(s.ticks_each_way * s.layers_per_chunk(self._layers) for s in schedules)
         places = min(s.ring_slots * s.layers_per_chunk(self._layers) for s in schedules)
         parts = strategy.fsdp * strategy.microbatches
@@ -107,9 +105,7 @@ class Bounds:
         if self._graph.stream is None:
             return {"compute": 0}, 0
         if key not in self._probes:
-            price = self._pricer.segment(
-                self._graph.block(strategy.remat), replace(strategy, fsdp=1, microbatches=1)
-            )
+            price = self._pricer.segment(self._graph.block(strategy.remat), replace(strategy, fsdp=1, microbatches=1))
             own = [collective for collective in price.collectives if ROWS not in collective.axes]
             seconds = seconds_by_axis(self._pricer.links(strategy), own) | {"compute": price.seconds}
             self._probes[key] = seconds, price.residual_bytes

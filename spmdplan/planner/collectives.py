@@ -31,7 +31,7 @@ class Collective(NamedTuple):
     axes: Axes
     dtype: str
     bytes: int  # on one device: the larger of what goes in and what comes out
-    count: int
+    count: int  # type: ignore[assignment]  # it hides tuple.count, and is the document's name
     why: str
 
 
@@ -78,9 +78,7 @@ class Derivation:
         return self._bytes[tensor]
 
     def _bytes_as(self, tensor: Tensor, spec: Spec) -> int:
-        return math.prod(local_shape(tensor.shape, spec, self.sizes)) * self.flow.itemsize.get(
-            tensor, tensor.itemsize
-        )
+        return math.prod(local_shape(tensor.shape, spec, self.sizes)) * self.flow.itemsize.get(tensor, tensor.itemsize)
 
     def _visit(self, op: Op) -> None:
         if op.is_uniform and not self._pending:
@@ -108,11 +106,7 @@ class Derivation:
             if op.kernel.sums_idle_tp and self.sizes["tp"] > 1 and "tp" not in used:
                 used += ("tp",)
         for tensor, spec in zip(op.outputs, specs[len(op.inputs) :]):
-            partial = (
-                ()
-                if op.kind in ("view", "map")
-                else tuple(axis for axis in used if axis not in axes_of(spec))
-            )
+            partial = () if op.kind in ("view", "map") else tuple(axis for axis in used if axis not in axes_of(spec))
             self._produce(tensor, op, spec, partial)
 
     def _split(self, op: Op) -> dict[Hashable, Axes]:
@@ -164,15 +158,13 @@ class Derivation:
             self._reduce(tensor, op, spec, partial)
 
     def _reduce(self, tensor: Tensor, op: Op, spec: Spec, partial: Axes) -> None:
-        why = f"sums {_shown(tensor)} after {op.kernel.name if op.kernel else op.primitive}"
+        why = f"sums {_shown(tensor)} after {op.title}"
         resting = self.spec(tensor.names)
         target = wire_spec(resting, self.sizes) if "pp" in partial and "tp" in partial else resting
         if scattered := tuple(axis for axis in partial if axis in axes_of(target)):
             self._add(op, "reduce-scatter", scattered, tensor.dtype, self._bytes_as(tensor, spec), why)
             self.extra_bytes[op] = self.extra_bytes.get(op, 0) + self._bytes_as(tensor, spec)
-            spec = tuple(
-                own + tuple(axis for axis in axes if axis in scattered) for own, axes in zip(spec, target)
-            )
+            spec = tuple(own + tuple(axis for axis in axes if axis in scattered) for own, axes in zip(spec, target))
         if others := tuple(axis for axis in partial if axis not in scattered):
             self._add(op, "all-reduce", others, tensor.dtype, self._bytes_as(tensor, spec), why)
         self._move(op, tensor, spec, resting)
@@ -181,9 +173,7 @@ class Derivation:
         if have == want:
             return
         lost = tuple(axis for own, wanted in zip(have, want) for axis in own if axis not in wanted)
-        if (
-            tensor not in self.flow.derived
-        ):  # every device has its rows of the batch, and can make any constant
+        if tensor not in self.flow.derived:  # every device has its rows of the batch, and can make any constant
             lost = tuple(axis for axis in lost if axis == ROWS)
         if not lost:
             return
@@ -193,7 +183,7 @@ class Derivation:
         key = self.flow.source(tensor), want, op in self.flow.in_backward
         if key not in self._moved:
             self._moved.add(key)
-            why = f"{op.kernel.name if op.kernel else op.primitive} needs {_shown(tensor)} {'split otherwise' if is_exchange else 'whole'}"
+            why = f"{op.title} needs {_shown(tensor)} {'split otherwise' if is_exchange else 'whole'}"
             self._add(op, "all-to-all" if is_exchange else "all-gather", lost, tensor.dtype, size, why)
 
     def _add(self, op: Op, kind: str, axes: Axes, dtype: str, size: int, why: str, count: int = 1) -> None:

@@ -55,15 +55,11 @@ class Flow:
 
         Partial sums can stay partial along it, so their reduction is the gradient's own.
         """
-        tails = {tensor: path for path, tensor in self.segment.gradients.items()} | dict.fromkeys(
-            self.segment.loss, ""
-        )
+        tails = {tensor: path for path, tensor in self.segment.gradients.items()} | dict.fromkeys(self.segment.loss, "")
         for op in reversed(self.segment.ops):
             is_scaling = op.primitive in ("mul", "div") and not all(tensor.shape for tensor in op.inputs)
             is_reshape = op.primitive in ("reduce_sum", "broadcast_in_dim") and _same_entries(op)
-            if op.outputs[0] in tails and (
-                op.kind == "view" or op.primitive in _LINEAR or is_scaling or is_reshape
-            ):
+            if op.outputs[0] in tails and (op.kind == "view" or op.primitive in _LINEAR or is_scaling or is_reshape):
                 for tensor in op.inputs:
                     if len(self.users[tensor]) == 1 and (tensor.shape or not op.outputs[0].shape):
                         tails[tensor] = tails[op.outputs[0]]
@@ -95,9 +91,7 @@ class Flow:
             if tensor not in given:
                 launch.frees.append(tensor)
         early = {t for op in self.segment.forward for t in (*op.inputs, *op.outputs)} - given
-        return {
-            tensor for tensor, launch in last.items() if tensor in early and launch.op in self.in_backward
-        }
+        return {tensor for tensor, launch in last.items() if tensor in early and launch.op in self.in_backward}
 
 
 def _same_entries(op: Op) -> bool:

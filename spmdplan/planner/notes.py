@@ -23,14 +23,13 @@ def _padding(layout: Layout) -> Iterator[str]:
     strategy = layout.strategy
     for place in layout.parameters.values():
         padded = padded_shape(place.arranged_shape(strategy), place.stored, strategy.sizes)
-        for index, (name, size, full, axes) in enumerate(
-            zip(place.dimensions, place.shape, padded, place.stored)
-        ):
+        for index, (name, size, full, axes) in enumerate(zip(place.dimensions, place.shape, padded, place.stored)):
             if full != size and place.stacked and index == 0:
                 depth = Schedule.of(strategy).layers_per_chunk(size)
                 yield f"{size} layers are padded to {full} places, {depth} to a chunk; empty places cost time as bubble"
             elif full != size:
-                yield f"{name} is padded from {size} to {full} to split {ways(axes, strategy.sizes)} ways over {' x '.join(axes)}"
+                over = f"{ways(axes, strategy.sizes)} ways over {' x '.join(axes)}"
+                yield f"{name} is padded from {size} to {full} to split {over}"
 
 
 def _left_whole(pricer: Pricer, layout: Layout) -> Iterator[str]:
@@ -38,15 +37,16 @@ def _left_whole(pricer: Pricer, layout: Layout) -> Iterator[str]:
     if strategy.tp > 1:
         for name, (leader, size, _) in book.groups.items():
             if name not in split and name not in book.pinned and leader in split:
-                yield f"{name} = {size} does not divide by tp = {strategy.tp}, so it is left whole and each device takes those that its {leader} read"
+                yield (
+                    f"{name} = {size} does not divide by tp = {strategy.tp}, so it is left whole "
+                    f"and each device takes those that its {leader} read"
+                )
         for place in layout.parameters.values():
             for name, size in zip(place.dimensions[place.stacked :], place.shape[place.stacked :]):
                 if size == 1 and name != "unit":
                     yield f"{name} = 1 is left whole"
     for axes in (strategy.active("fsdp"), strategy.zero_axes):
-        whole = [
-            path for path, place in layout.parameters.items() if not set(axes) <= set(axes_of(place.stored))
-        ]
+        whole = [path for path, place in layout.parameters.items() if not set(axes) <= set(axes_of(place.stored))]
         if whole:
             yield f"left whole over {' x '.join(axes)}, with no dimension to take it: {', '.join(whole)}"
 
@@ -76,7 +76,5 @@ def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
             yield f"the pinned microbatches may change the gradient: {reason}"
         else:
             yield f"the batch is not cut into microbatches: {reason}"
-    if unknown := sorted(
-        {op.primitive for segment in graph.segments for op in segment.ops if not op.understood}
-    ):
+    if unknown := sorted({op.primitive for segment in graph.segments for op in segment.ops if not op.understood}):
         yield f"not known to the planner, and priced as if their operands were whole: {', '.join(unknown)}"

@@ -14,9 +14,7 @@ def dimensions_of(graph: Graph, path: str) -> tuple[str, ...]:
     """A parameter's logical names, with those of size 1, which completion leaves out."""
     declared = graph.objective.names.get(path, (LAYERS,) if path in graph.objective.stacked else ())
     names = graph.parameters[path].names
-    return tuple(
-        name or (declared[i] if i < len(declared) else None) or "unit" for i, name in enumerate(names)
-    )
+    return tuple(name or (declared[i] if i < len(declared) else None) or "unit" for i, name in enumerate(names))
 
 
 def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], strategy: Strategy) -> Placement:

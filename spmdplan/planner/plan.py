@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from spmdplan.config.schema import Pins
+from spmdplan.errors import DoesNotFitError
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.layout import Layout, Placement, Strategy
@@ -18,7 +19,7 @@ from spmdplan.planner.pricing import Price, Pricer
 from spmdplan.planner.remedies import remedies
 from spmdplan.planner.search import Search
 from spmdplan.planner.space import Space
-from spmdplan.report.plan import plan_text
+from spmdplan.report.plan import misfit_text, plan_text
 
 FORMAT = 1
 
@@ -45,10 +46,17 @@ def layout_of(plan: Plan) -> Layout:
     return plan._layout
 
 
-def make_plan(
-    objective: Objective, cluster: Cluster, pins: Pins, model: Mapping[str, Any] | None = None
-) -> Plan:
-    """`model` describes the model in the document, where a config built it."""
+def described(plan: Plan, model: Mapping[str, Any]) -> Plan:
+    """The plan, with what a config says of its model."""
+    return Plan(plan._layout, plan._document | {"model": dict(model)})
+
+
+def require_fit(plan: Plan) -> None:
+    if not plan.fits:
+        raise DoesNotFitError(misfit_text(plan._document))
+
+
+def make_plan(objective: Objective, cluster: Cluster, pins: Pins) -> Plan:
     graph = Graph(objective, cluster.hardware.platform, pins.remat or "none")
     space = Space(graph, cluster.devices, pins)
     pricer = Pricer(graph, cluster, pins.rules)
@@ -60,7 +68,7 @@ def make_plan(
     collectives = sorted(pricer.collectives(best.strategy), key=lambda c: -c.bytes * c.count)
     document = {
         "format": FORMAT,
-        "model": model and dict(model),
+        "model": None,
         "cluster": {"device": cluster.hardware.name, "devices": cluster.devices},
         "parameters": sum(math.prod(tensor.shape) for tensor in graph.parameters.values()),
         **_summary(best),
@@ -106,7 +114,4 @@ def _stages(strategy: Strategy, layers: int) -> list[list[int]]:
     """The layers that each stage holds, counted from 0."""
     if not layers:
         return []
-    return [
-        [int(layer) for layer in own.flat if layer != IDLE]
-        for own in Schedule.of(strategy).layer_table(layers)
-    ]
+    return [[int(layer) for layer in own.flat if layer != IDLE] for own in Schedule.of(strategy).layer_table(layers)]

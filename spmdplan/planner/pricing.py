@@ -87,13 +87,8 @@ class Pricer:
     def model_flops(self) -> float:
         """Of a step with nothing split, padded or recomputed: the backward pass counts as two forward ones."""
         whole = {**dict.fromkeys(MESH_AXES, 1), ROWS: 1}
-        forward = [
-            price_segment(self._flow(s), Rules(), whole, self.cluster).model_flops
-            for s in self.graph.segments
-        ]
-        return 3 * (
-            sum(forward) + (forward[1] * (self.graph.objective.layers - 1) if self.graph.embed else 0)
-        )
+        forward = [price_segment(self._flow(s), Rules(), whole, self.cluster).model_flops for s in self.graph.segments]
+        return 3 * (sum(forward) + (forward[1] * (self.graph.objective.layers - 1) if self.graph.embed else 0))
 
     @cached_property
     def peak_flops(self) -> float:
@@ -153,9 +148,7 @@ class Pricer:
             *state.step_traffic,
         ]
         for use in uses:
-            found += [
-                c._replace(count=c.count * use.runs) for c in state.traffic(use.segment, use.price.gradients)
-            ]
+            found += [c._replace(count=c.count * use.runs) for c in state.traffic(use.segment, use.price.gradients)]
         counts: dict[Collective, int] = defaultdict(int)
         for collective in found:
             axes = tuple(axis for axis in MESH_AXES if axis in collective.axes)
@@ -236,11 +229,7 @@ class Pricer:
     def _replica_axes(self, strategy: Strategy) -> Axes:
         """Replicas split rows, so they are used only where the trace shows that this changes nothing."""
         wanted = strategy.dp > 1 and (strategy.microbatches > 1 or self.graph.stream is not None)
-        return (
-            strategy.active("dp", "cp")
-            if wanted and not self.graph.coupling(BATCH)
-            else strategy.active("cp")
-        )
+        return strategy.active("dp", "cp") if wanted and not self.graph.coupling(BATCH) else strategy.active("cp")
 
     def _activation_traffic(self, strategy: Strategy, uses: list[_Use]) -> Iterator[Collective]:
         rows = strategy.active("dp", "fsdp")
@@ -256,9 +245,7 @@ class Pricer:
         shape = (stream.shape[0] // strategy.microbatches, *stream.shape[1:])
         spec = self.book.rules(strategy).spec(stream.names)
         wire = wire_spec(spec, strategy.sizes) if strategy.pp > 1 else spec
-        inside, between = (
-            math.prod(local_shape(shape, own, strategy.sizes)) * stream.itemsize for own in (spec, wire)
-        )
+        inside, between = (math.prod(local_shape(shape, own, strategy.sizes)) * stream.itemsize for own in (spec, wire))
         return inside, between
 
     def _wire_traffic(self, strategy: Strategy) -> Iterator[Collective]:
@@ -266,12 +253,8 @@ class Pricer:
             return
         dtype, (inside, between) = self.graph.stream.dtype, self._stream_bytes(strategy)
         handovers, count = 2 * Schedule.of(strategy).ticks_each_way, strategy.microbatches
-        yield Collective(
-            "collective-permute", ("pp",), dtype, between, handovers, "hands the stream to the next stage"
-        )
-        yield Collective(
-            "all-reduce", ("pp",), dtype, between, count, "shares the last stage's result for the head"
-        )
+        yield Collective("collective-permute", ("pp",), dtype, between, handovers, "hands the stream to the next stage")
+        yield Collective("all-reduce", ("pp",), dtype, between, count, "shares the last stage's result for the head")
         yield Collective(
             "all-reduce",
             ("pp",),

@@ -1,7 +1,7 @@
 """Chooses the rules: which logical names tp and pp split. It goes by the traced program, never by a name."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 
@@ -16,9 +16,7 @@ class RuleBook:
         self._graph = graph
         self.pinned = {name: axes for name, axes in pinned.items() if name not in (BATCH, LENGTH)}
         stacked = set(graph.objective.stacked)
-        self._weights = [
-            {name for name in t.names[path in stacked :] if name} for path, t in graph.parameters.items()
-        ]
+        self._weights = [{name for name in t.names[path in stacked :] if name} for path, t in graph.parameters.items()]
         self.in_block = {name for path in stacked for name in graph.parameters[path].names[1:] if name}
         self._ops = [op for segment in graph.segments for op in segment.ops]
 
@@ -38,7 +36,7 @@ class RuleBook:
         """Names of which no weight has two, taken in order of the least traffic for the work that they share out."""
         stream = self._graph.stream.names if self._graph.stream else ()
         blocked = {BATCH, LENGTH, *stream, *self.pinned}.union(*(op.unsplittable() for op in self._ops))
-        work: Counter[str] = Counter()
+        work: dict[str, float] = defaultdict(float)
         traffic: Counter[str] = Counter()
         for op in self._ops:
             for name in set(op.names.values()):
@@ -56,17 +54,12 @@ class RuleBook:
         """Pins come first and `length` last, so sequence parallelism splits only what tp leaves whole."""
         pairs = [(BATCH, strategy.active("dp", "fsdp"))]
         pairs += [
-            (name, strategy.active(*(a for a in ("pp", "tp") if a in axes)))
-            for name, axes in self.pinned.items()
+            (name, strategy.active(*(a for a in ("pp", "tp") if a in axes))) for name, axes in self.pinned.items()
         ]
         for name in self.splittable:
             if self._keeps_in_step(name, strategy.tp):
-                pairs.append(
-                    (name, strategy.active("tp") if name in self.in_block else strategy.active("pp", "tp"))
-                )
-        pairs.append(
-            (LENGTH, strategy.active("cp", "tp") if strategy.sequence_parallel else strategy.active("cp"))
-        )
+                pairs.append((name, strategy.active("tp") if name in self.in_block else strategy.active("pp", "tp")))
+        pairs.append((LENGTH, strategy.active("cp", "tp") if strategy.sequence_parallel else strategy.active("cp")))
         return Rules(tuple((name, axes) for name, axes in pairs if axes))
 
     def _keeps_in_step(self, name: str, tp: int) -> bool:

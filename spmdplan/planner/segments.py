@@ -39,9 +39,7 @@ def price_segment(flow: Flow, rules: Rules, sizes: AxisSizes, cluster: Cluster) 
         peak = max(peak, total + scratch + derived.extra_bytes.get(op, 0))
         total -= sum(live.pop(tensor, 0) for tensor in launch.frees)
     residual = sum(map(derived.bytes, flow.residuals))
-    return SegmentPrice(
-        seconds, model_flops, residual, max(peak, residual), derived.collectives, derived.gradients
-    )
+    return SegmentPrice(seconds, model_flops, residual, max(peak, residual), derived.collectives, derived.gradients)
 
 
 def _roofline(launch: Launch, derived: Derivation, cluster: Cluster) -> tuple[float, float]:

@@ -79,18 +79,14 @@ class Space:
             counts = _options(self.pins.microbatches, [1] if self._graph.coupling(BATCH) else divisors(rows))
             chunks = _options(self.pins.virtual_stages, self._chunk_counts(shape.pp))
             options = {
-                n: [v for v in chunks if v == 1 or n % shape.pp == 0]
-                for n in counts
-                if not spare and rows % n == 0
+                n: [v for v in chunks if v == 1 or n % shape.pp == 0] for n in counts if not spare and rows % n == 0
             }
             self._batchings[key] = {count: own for count, own in options.items() if own}
         return self._batchings[key]
 
     def sharings(self, shape: Strategy, microbatches: int) -> list[tuple[int, int, int]]:
         """The ways to share out the state: dp, fsdp and the ZeRO stage."""
-        stages = (
-            2 if microbatches == shape.pp == 1 else 3
-        )  # ZeRO 1 already scatters a lone microbatch's gradients
+        stages = 2 if microbatches == shape.pp == 1 else 3  # ZeRO 1 already scatters a lone microbatch's gradients
         return [
             (dp, shape.fsdp // dp, zero)
             for dp in self._data_splits[shape.fsdp, shape.tp, shape.cp, shape.pp]
@@ -144,22 +140,20 @@ class Space:
     def _may_interleave(self) -> bool:
         return treats_layers_alike(self._graph.objective)
 
+    def _why_no_interleaving(self, shape: Strategy) -> str:
+        pins, pp = self.pins, shape.pp
+        given = f", not parallel.microbatches = {pins.microbatches}" if pins.microbatches else ""
+        problem = f"parallel.virtual_stages = {pins.virtual_stages} needs microbatches in multiples of pp = {pp}{given}"
+        if working := [str(count) for count in divisors(self._rows // shape.fsdp) if count % pp == 0]:
+            return f"{problem}; use parallel.microbatches = {', '.join(working)}"
+        batches = _multiples_near(self._rows, [shape.fsdp * pp])
+        return f"{problem}, and none divides the batch; use train.global_batch = {batches} with microbatches = {pp}"
+
     def _why_no_batching(self, shapes: list[Strategy]) -> str:
-        pins = self.pins
-        count = pins.microbatches or 1
+        count = self.pins.microbatches or 1
         for shape in shapes:
-            if self._rows % (shape.fsdp * count) == 0:  # so interleaving is the obstacle
-                rows = self._rows // (shape.fsdp)
-                working = ", ".join(str(n) for n in divisors(rows) if n % shape.pp == 0)
-                unit = shape.fsdp * shape.pp
-                advice = (
-                    f"use parallel.microbatches = {working}"
-                    if working
-                    else f"none divides train.global_batch = {self._rows}; use a batch of {_multiples_near(self._rows, [unit])}, "
-                    f"and microbatches = {shape.pp}, {2 * shape.pp} or any multiple that divides it"
-                )
-                given = f", not parallel.microbatches = {count}" if pins.microbatches else ""
-                return f"parallel.virtual_stages = {pins.virtual_stages} needs microbatches in multiples of pp = {shape.pp}{given}; {advice}"
+            if self._rows % (shape.fsdp * count) == 0:
+                return self._why_no_interleaving(shape)
         units = sorted({shape.fsdp * count for shape in shapes})
         return (
             f"train.global_batch = {self._rows} does not divide by dp x fsdp x microbatches = {units[0]}; "
@@ -173,7 +167,7 @@ class Space:
         known = {BATCH, *(name for path in graph.parameters for name in dimensions_of(graph, path))}
         known.update([LENGTH] * bool(self._lengths))
         in_block = {name for path in graph.objective.stacked for name in dimensions_of(graph, path)}
-        in_block.update(graph.stream.names if graph.stream else ())
+        in_block.update(filter(None, graph.stream.names if graph.stream else ()))
         implied: dict[str, tuple[Any, str]] = {}
         for name, axes in pins.rules.items():
             key = f"parallel.rules.{name}"
@@ -202,9 +196,8 @@ class Space:
             if reason := self._graph.coupling(LENGTH):
                 raise InputError(f"parallel.cp = {pins.cp} cannot split this model's rows: {reason}")
             if length := next((length for length in self._lengths if length % pins.cp), None):
-                raise InputError(
-                    f"data.seq_len = {length} does not divide by parallel.cp = {pins.cp}; use {_multiples_near(length, [pins.cp])}"
-                )
+                working = _multiples_near(length, [pins.cp])
+                raise InputError(f"data.seq_len = {length} does not divide by parallel.cp = {pins.cp}; use {working}")
         if (pins.virtual_stages or 1) > 1 and pins.pp != 1 and self._layers and not self._may_interleave:
             raise InputError(
                 f"parallel.virtual_stages = {pins.virtual_stages} reorders the stack of layers, and this optimizer's "
@@ -220,9 +213,7 @@ class Space:
         for axis, size in pinned.items():
             room, spare = divmod(self._devices, product // size)
             if not spare and (size > 1 or product < self._devices):
-                fixes.append(
-                    f"parallel.{axis} = {nearest_values(size, [room] if is_whole else divisors(room))}"
-                )
+                fixes.append(f"parallel.{axis} = {nearest_values(size, [room] if is_whole else divisors(room))}")
         shown = " x ".join(f"parallel.{axis} = {size}" for axis, size in pinned.items())
         devices = product if is_whole else _multiples_near(self._devices, [product])
         raise InputError(
@@ -236,6 +227,4 @@ def _options(pinned: Any, free: Sequence[Any]) -> Sequence[Any]:
 
 
 def _multiples_near(value: int, units: Sequence[int]) -> str:
-    return nearest_values(
-        value, [n * unit for unit in units for n in (value // unit, value // unit + 1) if n]
-    )
+    return nearest_values(value, [n * unit for unit in units for n in (value // unit, value // unit + 1) if n])

@@ -45,9 +45,7 @@ class StatePrice:
         self._traffic: dict[Segment, list[Collective]] = {}
         self._seconds: dict[Segment | None, dict[str, float]] = {}
         each = self._parameters.values()
-        moments = sum(
-            p.layers * p.stored * optimizer.bytes_per_element[path] for path, p in self._parameters.items()
-        )
+        moments = sum(p.layers * p.stored * optimizer.bytes_per_element[path] for path, p in self._parameters.items())
         self.memory_bytes = {
             "parameters": sum(p.layers * p.stored * p.itemsize for p in each),
             "gradients": sum(p.layers * self._sum_elements(p) * _SUM_BYTES for p in each),
@@ -78,13 +76,9 @@ class StatePrice:
         """The copies that a segment computes with. While one layer runs, the next is being gathered."""
         each = [self._parameters[path] for path in segment.weights]
         copied = (
-            p
-            for p in each
-            if p.fsdp_axes or p.place.stacked or (p.compute_itemsize != p.itemsize and not p.zero_axes)
+            p for p in each if p.fsdp_axes or p.place.stacked or (p.compute_itemsize != p.itemsize and not p.zero_axes)
         )
-        return sum(
-            p.compute * p.compute_itemsize * (1 + bool(p.fsdp_axes and p.place.stacked)) for p in copied
-        )
+        return sum(p.compute * p.compute_itemsize * (1 + bool(p.fsdp_axes and p.place.stacked)) for p in copied)
 
     def traffic(self, segment: Segment, gradients: Sequence[PartialGradient]) -> list[Collective]:
         """The collectives on weights and gradients for each run of a segment."""
@@ -118,10 +112,7 @@ class StatePrice:
         for term in gradients:
             p = self._parameters[term.path]
             axes = tuple(
-                a
-                for axis in term.axes
-                for a in (rows if axis == ROWS else (axis,))
-                if a not in self._replica_axes
+                a for axis in term.axes for a in (rows if axis == ROWS else (axis,)) if a not in self._replica_axes
             )
             scattered = p.fsdp_axes + p.zero_axes
             for c in self._reduction(term.path, axes, scattered, p.compute, term.dtype, term.itemsize):

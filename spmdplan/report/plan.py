@@ -44,10 +44,7 @@ def _table(title: str, rows: Sequence[Sequence[str]], align: str) -> Iterator[st
         yield title
         widths = [max(map(len, column)) for column in zip(*rows)]
         for row in rows:
-            yield (
-                "  "
-                + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip()
-            )
+            yield ("  " + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip())
 
 
 def _heading(plan: Document) -> Iterator[str]:
@@ -111,19 +108,14 @@ def _shardings(plan: Document) -> Iterator[str]:
         dimensions = (
             f"{name}/{'+'.join(axes)}" if axes else name for name, axes in zip(own["dimensions"], own["spec"])
         )
-        padding = f", padded to {' x '.join(map(str, own['padded_shape']))}" * (
-            own["shape"] != own["padded_shape"]
-        )
+        padding = f", padded to {' x '.join(map(str, own['padded_shape']))}" * (own["shape"] != own["padded_shape"])
         rows.append((path, f"[{', '.join(dimensions)}]", " x ".join(map(str, own["shape"])) + padding))
     return _table("PartitionSpecs, as [dimension/mesh axes]", rows, "<<<")
 
 
 def _stages(plan: Document) -> Iterator[str]:
     def runs(layers: list[int]) -> str:
-        groups = [
-            [layer for _, layer in run]
-            for _, run in itertools.groupby(enumerate(layers), lambda p: p[1] - p[0])
-        ]
+        groups = [[layer for _, layer in run] for _, run in itertools.groupby(enumerate(layers), lambda p: p[1] - p[0])]
         return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in groups) or "none"
 
     rows = [(f"stage {index}", runs(layers)) for index, layers in enumerate(plan["stages"])]

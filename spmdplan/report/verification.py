@@ -13,15 +13,11 @@ def verification_text(result: Mapping[str, Any]) -> str:
     lines = [f"Gradients under {layout_text(result['layout'])}, against one device in float32"]
     lines += [f"  shrunk: {change}" for change in result["shrunk"]]
     for path, error in errors.items():
-        lines.append(
-            f"  {path:<{width}}  {_number(error)}" + "  FAILS" * (error is None or error > tolerance)
-        )
+        lines.append(f"  {path:<{width}}  {_number(error)}" + "  FAILS" * (error is None or error > tolerance))
     verdict = "ok" if result["ok"] else "FAILED"
     worst, loss = _number(result["worst_gradient_error"]), _number(result["loss_error"])
     return printable(
-        "\n".join(
-            [*lines, f"{verdict}: worst gradient error {worst}, loss error {loss}, limit {tolerance:.0e}"]
-        )
+        "\n".join([*lines, f"{verdict}: worst gradient error {worst}, loss error {loss}, limit {tolerance:.0e}"])
     )
 
 

@@ -42,9 +42,7 @@ class Block:
         leaves, self._structure = jax.tree.flatten(pullback)
         given = jax.tree.leaves((weights, batch, keys))
         known = {id(leaf): index for index, leaf in enumerate(given)}
-        kept = {
-            id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer) and id(leaf) not in known
-        }
+        kept = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer) and id(leaf) not in known}
         known |= {identity: len(given) + index for index, identity in enumerate(kept)}
         # Each leaf is a position among the arguments and the residuals, or else a constant.
         self._sources = [(known[id(leaf)], None) if id(leaf) in known else (None, leaf) for leaf in leaves]
@@ -55,15 +53,13 @@ class Block:
     ) -> tuple[Weights, jax.Array]:
         values = [*jax.tree.leaves((weights, batch, keys)), *kept]
         leaves = [constant if index is None else values[index] for index, constant in self._sources]
-        return self._structure.unflatten(leaves)(dy)
+        return jax.tree.unflatten(self._structure, leaves)(dy)
 
 
 class Layers:
     """With one stage there is no stage dimension. With more, it comes first in all that differs by stage."""
 
-    def __init__(
-        self, objective: Objective, replicas: Replicas, held: Weights, batches: Any, stream: Any
-    ) -> None:
+    def __init__(self, objective: Objective, replicas: Replicas, held: Weights, batches: Any, stream: Any) -> None:
         layout = replicas.layout
         self._replicas, self._mode, self._places = replicas, replicas.mode, layout.parameters
         self._schedule = Schedule.of(layout.strategy)
@@ -72,16 +68,12 @@ class Layers:
         self._batches = batches
         self.stack: Spec = (("pp",),) if layout.strategy.pp > 1 else ()
         self.stream_spec = replicas.spec + replicas.inner.rules.spec(layout.stream_dimensions)
-        self.stream = jax.ShapeDtypeStruct(
-            (self._schedule.stages,) * len(self.stack) + stream.shape, stream.dtype
-        )
-        self._weights = {
-            path: self.by_stage(held[path], self._places[path].held) for path in objective.stacked
-        }
+        self.stream = jax.ShapeDtypeStruct((self._schedule.stages,) * len(self.stack) + stream.shape, stream.dtype)
+        self._weights = {path: self.by_stage(held[path], self._places[path].held) for path in objective.stacked}
         self._block = Block(checkpointed(objective.block, layout.strategy.remat))
 
         # Traced once, up front: the ring needs the residuals' shapes, and `backward` their structure.
-        unit = Unit(*[jax.ShapeDtypeStruct(self._table.shape[: len(self.stack)], jnp.int32)] * 3)
+        unit = Unit._make([jax.ShapeDtypeStruct(self._table.shape[: len(self.stack)], jnp.int32)] * 3)
         weights, batch, keys, _ = jax.eval_shape(lambda unit: self._inputs(unit, 0), unit)
         forward = self._everywhere(self._block.forward)
         jaxpr, (_, self._kept) = jax.make_jaxpr(forward, return_shape=True)(weights, self.stream, batch, keys)
@@ -92,9 +84,7 @@ class Layers:
         if not self.stack:
             return x
         x = self._mode.pin(jnp.pad(x, [(0, self._table.size - len(x))] + [(0, 0)] * (x.ndim - 1)), spec)
-        return self._mode.pin(
-            x.reshape(self._schedule.stages, -1, *x.shape[1:]), (*self.stack, (), *spec[1:])
-        )
+        return self._mode.pin(x.reshape(self._schedule.stages, -1, *x.shape[1:]), (*self.stack, (), *spec[1:]))
 
     def as_stack(self, x: jax.Array, spec: Spec) -> jax.Array:
         if not self.stack:
@@ -104,26 +94,20 @@ class Layers:
 
     def empty_ring(self) -> Ring:
         at, places = len(self.stack), self._schedule.ring_slots * self._depth
-        return [
-            self._pin_ring(jnp.zeros((*k.shape[:at], places, *k.shape[at:]), k.dtype)) for k in self._kept
-        ]
+        return [self._pin_ring(jnp.zeros((*k.shape[:at], places, *k.shape[at:]), k.dtype)) for k in self._kept]
 
     def forward(self, x: jax.Array, ring: Ring, unit: Unit) -> tuple[jax.Array, Ring]:
         def layer(carry: tuple[jax.Array, Ring], index: jax.Array) -> tuple[tuple[jax.Array, Ring], None]:
             x, ring = carry
             weights, batch, keys, filled = self._inputs(unit, index)
             y, *kept = self._forward(*jax.tree.leaves((weights, x, batch, keys)))
-            ring = [
-                self._pin_ring(self._put(r, k, unit.slot * self._depth + index)) for r, k in zip(ring, kept)
-            ]
+            ring = [self._pin_ring(self._put(r, k, unit.slot * self._depth + index)) for r, k in zip(ring, kept)]
             return (self._pin_stream(self._unless_empty(filled, y, x)), ring), None
 
         return self._over_layers(layer, x, ring)
 
     def backward(self, dy: jax.Array, ring: Ring, sums: Weights, unit: Unit) -> tuple[jax.Array, Weights]:
-        def layer(
-            carry: tuple[jax.Array, Weights], index: jax.Array
-        ) -> tuple[tuple[jax.Array, Weights], None]:
+        def layer(carry: tuple[jax.Array, Weights], index: jax.Array) -> tuple[tuple[jax.Array, Weights], None]:
             dy, sums = carry[0], dict(carry[1])
             weights, batch, keys, filled = self._inputs(unit, index)
             kept = [self._take(r, unit.slot * self._depth + index) for r in ring]
@@ -133,9 +117,7 @@ class Layers:
                 place = self._places[path]
                 gradient = self._replicas.scatter(gradient, place, self.stack)
                 if self.stack:  # Selected, not multiplied: an idle stage's values need not be finite.
-                    gradient = self._each_stage(jnp.where)(
-                        filled & (unit.microbatch != IDLE), gradient, 0 * at
-                    )
+                    gradient = self._each_stage(jnp.where)(filled & (unit.microbatch != IDLE), gradient, 0 * at)
                 added = self._put(sums[path], self._take(sums[path], at) + gradient, at)
                 sums[path] = self._mode.pin(added, (*self.stack, (), *self._replicas.sum_spec(place)[1:]))
             return (self._pin_stream(self._unless_empty(filled, dx, dy)), sums), None

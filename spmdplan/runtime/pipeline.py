@@ -49,14 +49,10 @@ class Tick(NamedTuple):
 def ticks_of(schedule: Schedule) -> Tick:
     def unit(half: Half) -> Any:
         columns = (half.microbatch, half.chunk, half.slot)
-        return Unit._make(
-            (column if schedule.stages > 1 else column[:, 0]).astype(np.int32) for column in columns
-        )
+        return Unit._make((column if schedule.stages > 1 else column[:, 0]).astype(np.int32) for column in columns)
 
     def at_edge(half: Half, end: int) -> np.ndarray:
-        return np.where(half.chunk[:, end] == end % schedule.chunks, half.microbatch[:, end], IDLE).astype(
-            np.int32
-        )
+        return np.where(half.chunk[:, end] == end % schedule.chunks, half.microbatch[:, end], IDLE).astype(np.int32)
 
     forward, backward = schedule.halves
     edges = at_edge(forward, 0), at_edge(forward, -1), at_edge(backward, -1), at_edge(backward, 0)
@@ -64,9 +60,7 @@ def ticks_of(schedule: Schedule) -> Tick:
 
 
 class Pipeline:
-    def __init__(
-        self, objective: Objective, replicas: Replicas, held: Weights, batches: Any, seed: Seed
-    ) -> None:
+    def __init__(self, objective: Objective, replicas: Replicas, held: Weights, batches: Any, seed: Seed) -> None:
         self._objective, self._replicas, self._batches, self._seed = objective, replicas, batches, seed
         self._mode, self._places = replicas.mode, replicas.layout.parameters
         self._schedule = Schedule.of(replicas.layout.strategy)
@@ -142,9 +136,7 @@ class Pipeline:
         outer_sums = self._when(phase.finishes, tick.finishes, finish, carry.outer_sums)
         return carry._replace(back=dx, layer_sums=layer_sums, outer_sums=outer_sums)
 
-    def _when(
-        self, column: np.ndarray, microbatch: jax.Array, change: Callable[[Any], Any], value: Any
-    ) -> Any:
+    def _when(self, column: np.ndarray, microbatch: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
         """Applies a change unless the microbatch is IDLE. Only a phase that has both cases needs a `cond`."""
         if (column == IDLE).all() or (self._mode.eager and microbatch == IDLE):
             return value
@@ -157,15 +149,14 @@ class Pipeline:
 
     def _inputs(self, paths: tuple[str, ...], microbatch: jax.Array) -> tuple[Weights, Any, jax.Array]:
         weights = gathered({path: self._outer[path] for path in paths}, self._places, self._mode)
-        return weights, *jax.tree.map(lambda x: x[microbatch], self._batches)
+        batch, keys = jax.tree.map(lambda x: x[microbatch], self._batches)
+        return weights, batch, keys
 
     def _embed_own(self, weights: Weights, batch: Any, keys: jax.Array) -> jax.Array:
         return self._objective.embed(weights, batch, embedding_keys(keys))
 
     def _embed(self, microbatch: jax.Array) -> jax.Array:
-        return self._replicas.map(self._embed_own)(
-            *self._inputs(self._replicas.layout.embed_reads, microbatch)
-        )
+        return self._replicas.map(self._embed_own)(*self._inputs(self._replicas.layout.embed_reads, microbatch))
 
     def _embed_backward(self, dx: jax.Array, microbatch: jax.Array) -> Weights:
         def backward(weights: Weights, batch: Any, keys: jax.Array, dx: jax.Array) -> Weights:
@@ -175,9 +166,7 @@ class Pipeline:
 
     def _head(self, y: jax.Array, microbatch: jax.Array) -> tuple[Weighted, tuple[Weights, jax.Array]]:
         def both_ways(weights: Weights, y: jax.Array, batch: Any) -> Any:
-            return self._seed.differentiate(
-                lambda weights, y: self._objective.head(weights, y, batch), weights, y
-            )
+            return self._seed.differentiate(lambda weights, y: self._objective.head(weights, y, batch), weights, y)
 
         weights, batch, _ = self._inputs(self._replicas.layout.head_reads, microbatch)
         return self._replicas.map(both_ways)(weights, y, batch)
@@ -215,9 +204,7 @@ class Pipeline:
         return self._mode.pin(x, self._layers.stream_spec)
 
 
-def _run_halves(
-    halves: list[Callable[..., Carry]], phase: Tick, carry: Carry, tick: Tick
-) -> tuple[Carry, None]:
+def _run_halves(halves: list[Callable[..., Carry]], phase: Tick, carry: Carry, tick: Tick) -> tuple[Carry, None]:
     for half in halves:
         carry = half(carry, tick, phase)
     return carry, None

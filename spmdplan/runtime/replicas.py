@@ -34,9 +34,9 @@ class Replicas:
             with use_mode(self.inner):
                 if not self.axes:
                     return function(shared, *parts)
-                return jax.vmap(
-                    lambda *own: function(shared, *own), axis_name=REPLICA, spmd_axis_name=self.axes
-                )(*parts)
+                return jax.vmap(lambda *own: function(shared, *own), axis_name=REPLICA, spmd_axis_name=self.axes)(
+                    *parts
+                )
 
         return run
 
@@ -99,8 +99,6 @@ class Replicas:
     def total(self, sums: Weights) -> Weights:
         places = self.layout.parameters
         return {
-            path: self.mode.pin(
-                x.sum(int(places[path].stacked)) if self._own_sums else x, places[path].stored
-            )
+            path: self.mode.pin(x.sum(int(places[path].stacked)) if self._own_sums else x, places[path].stored)
             for path, x in sums.items()
         }

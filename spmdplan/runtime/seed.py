@@ -51,9 +51,7 @@ def initial_loss_scale(nominal: float) -> float:
     return min(2.0**16, 64 * nominal)
 
 
-def next_loss_scale(
-    scale: jax.Array, steady_steps: jax.Array, finite: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def next_loss_scale(scale: jax.Array, steady_steps: jax.Array, finite: jax.Array) -> tuple[jax.Array, jax.Array]:
     grow = finite & (steady_steps + 1 >= GROWTH_INTERVAL)
     scale = jnp.clip(scale * jnp.where(finite, jnp.where(grow, 2, 1), 0.5), 1, MAX_LOSS_SCALE)
     return scale, jnp.where(finite & ~grow, steady_steps + 1, 0)

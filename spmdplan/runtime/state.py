@@ -37,20 +37,16 @@ class Storage:
         self._optimizer = jax.eval_shape(objective.optimizer.init, objective.tree(self.shapes))
         self._owners = objective.owners(self._optimizer, self.shapes)
 
-    def _map(
-        self, function: Callable[[Any, Shape, Spec], Any], params: Any, optimizer: Any
-    ) -> tuple[Any, Any]:
+    def _map(self, function: Callable[[Any, Shape, Spec], Any], params: Any, optimizer: Any) -> tuple[Any, Any]:
         """Applies a function to each parameter and moment, with its unpadded shape and stored spec."""
 
         def apply(leaf: Any, shape: Shape, path: str | None) -> Any:
             return function(leaf, shape, self._layout.parameters[path].stored if path else ((),) * len(shape))
 
         shapes, structure = jax.tree.flatten(self._optimizer)
-        moments = map(
-            apply, structure.flatten_up_to(optimizer), (leaf.shape for leaf in shapes), self._owners
-        )
+        moments = map(apply, jax.tree.leaves(optimizer), (leaf.shape for leaf in shapes), self._owners)
         stored = {path: apply(params[path], leaf.shape, path) for path, leaf in self.shapes.items()}
-        return stored, structure.unflatten(moments)
+        return stored, jax.tree.unflatten(structure, moments)
 
     def pad(self, params: Weights, optimizer: Any) -> tuple[Weights, Any]:
         return self._map(lambda x, shape, spec: self._mode.pad(jnp.asarray(x), spec), params, optimizer)
@@ -67,7 +63,7 @@ class Storage:
                 padded_shape(shape, spec, mesh.shape), leaf.dtype, sharding=sharding(mesh, spec)
             )
 
-        def whole(shape: Shape, dtype: Any) -> jax.ShapeDtypeStruct:
+        def whole(shape: Shape, dtype: Any) -> Any:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, ()))
 
         key = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0)))

@@ -67,9 +67,7 @@ class Program:
         optimizer = self._objective.optimizer.init(self._objective.tree(params))
         scale = initial_loss_scale(self._nominal) if self._layout.loss_scaling else 1.0
         step_key = jax.random.key_data(jax.random.fold_in(key, _STEP_KEYS))
-        return State(
-            *self._storage.pad(params, optimizer), jnp.int32(0), step_key, jnp.float32(scale), jnp.int32(0)
-        )
+        return State(*self._storage.pad(params, optimizer), jnp.int32(0), step_key, jnp.float32(scale), jnp.int32(0))
 
     def _weights(self, state: State) -> Weights:
         return self._storage.in_model_order(self._storage.unpad(state)[0])
@@ -83,9 +81,7 @@ class Program:
         metrics = {"loss": loss, "grad_norm": norm}
 
         gradients = {path: x.astype(params[path].dtype) for path, x in gradients.items()}
-        updates, new_moments = objective.optimizer.update(
-            objective.tree(gradients), moments, objective.tree(params)
-        )
+        updates, new_moments = objective.optimizer.update(objective.tree(gradients), moments, objective.tree(params))
         updated = optax.apply_updates(params, objective.flat(updates)), new_moments
 
         scale, steady_steps = state.loss_scale, state.steady_steps
@@ -101,15 +97,13 @@ class Program:
         loss, gradients = self._gradients(self._storage.arrange(weights), batch, key, jnp.float32(1))
         return loss, self._storage.in_model_order(gradients)
 
-    def _gradients(
-        self, masters: Weights, batch: Any, key: jax.Array, scale: jax.Array
-    ) -> tuple[jax.Array, Weights]:
+    def _gradients(self, masters: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> tuple[jax.Array, Weights]:
         objective, layout, replicas = self._objective, self._layout, self._replicas
         seed = Seed(scale, self._nominal, layout.strategy.microbatches * replicas.count)
         held = held_weights(masters, layout, self._mode)
         sums = replicas.zero_sums(self._storage.shapes)
         leaves, structure = jax.tree.flatten(batch)
-        batches = structure.unflatten(map(replicas.cut, leaves, layout.batch_dimensions))
+        batches = jax.tree.unflatten(structure, map(replicas.cut, leaves, layout.batch_dimensions))
 
         if objective.stages is None:
             count = layout.strategy.microbatches
@@ -122,8 +116,8 @@ class Program:
                 loss, sums = self._accumulate(objective.staged, held, batches, sums, seed)
             else:
                 loss, sums = Pipeline(objective, replicas, held, batches, seed).run(sums)
-        loss, gradients = seed.finish(loss, replicas.total(sums))
-        return loss, {path: gradients[path] for path in masters}
+        mean, gradients = seed.finish(loss, replicas.total(sums))
+        return mean, {path: gradients[path] for path in masters}
 
     def _accumulate(
         self, loss: Callable[..., Any], held: Weights, batches: Any, sums: Weights, seed: Seed

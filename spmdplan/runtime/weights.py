@@ -21,9 +21,7 @@ def held_weights(masters: Weights, layout: Layout, mode: Sharded) -> Weights:
     }
 
 
-def gathered(
-    held: Weights, places: Mapping[str, Placement], mode: Sharded, stack: Spec | None = None
-) -> Weights:
+def gathered(held: Weights, places: Mapping[str, Placement], mode: Sharded, stack: Spec | None = None) -> Weights:
     """Undoes FSDP's split. With `stack`, these are single layers, after dimensions of that spec.
 
     They come back in the master's dtype, so that their gradients have it too. The model casts them down again,

@@ -34,9 +34,7 @@ def _lock(file: TextIO, out: Path) -> None:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise InputError(
-            f"train.out: another run is writing to {out}; wait for it, or use another folder"
-        ) from None
+        raise InputError(f"train.out: another run is writing to {out}; wait for it, or use another folder") from None
     except OSError:
         return  # some network file systems have no locks
 
@@ -49,9 +47,7 @@ def _move_aside(out: Path) -> None:
     with earlier[0].open("a", encoding="utf-8") as file:
         _lock(file, out)
     home = Path(os.path.abspath(out))
-    aside = next(
-        path for n in itertools.count(1) if not (path := home.with_name(f"{home.name}.{n}")).exists()
-    )
+    aside = next(path for n in itertools.count(1) if not (path := home.with_name(f"{home.name}.{n}")).exists())
     aside.mkdir()
     for path in earlier:
         path.rename(aside / path.name)

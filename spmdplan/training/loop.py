@@ -31,9 +31,7 @@ class Recorder:
         """Waits for the step that made these metrics."""
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
         step, now = len(self.lines) + 1, time.perf_counter()
-        line = {"step": step} | {
-            name: value if math.isfinite(value) else None for name, value in values.items()
-        }
+        line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
         line |= {
             "lr": float(self._rate(self._updates)),
             "tokens": step * self._tokens_per_step,

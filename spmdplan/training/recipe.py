@@ -13,7 +13,6 @@ from flax import nnx
 from spmdplan.config.load import Config
 from spmdplan.config.schema import Optimizer
 from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES
-from spmdplan.nn.objective import Objective
 from spmdplan.nn.parameters import LAYERS, names_of
 
 _DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
@@ -25,16 +24,17 @@ def precision_of(config: Config, platform: str) -> str:
     return "fp32" if platform == "cpu" else "bf16"
 
 
-def objective_of(config: Config, precision: str) -> Objective:
+def objective_of(config: Config, precision: str) -> dict[str, Any]:
+    """The arguments of `parallelize` that say what is trained."""
     model, stages = config.model, LANGUAGE_MODEL_STAGES
     tokens = jax.ShapeDtypeStruct((config.train.global_batch, config.data.seq_len), jnp.int32)
-    return Objective(
-        init=lambda key: model.build(model.sizes, key, _DTYPES[precision]),
-        loss=stages.loss,
-        optimizer=optimizer_of(config.optimizer, config.train.steps or 1),
-        batch={"inputs": tokens, "targets": tokens},
-        stages=stages,
-    )
+    return {
+        "init": lambda key: model.build(model.sizes, key, _DTYPES[precision]),
+        "loss": stages.loss,
+        "optimizer": optimizer_of(config.optimizer, config.train.steps or 1),
+        "batch": {"inputs": tokens, "targets": tokens},
+        "stages": stages,
+    }
 
 
 def trial_batch(config: Config) -> dict[str, np.ndarray]:

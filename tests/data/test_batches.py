@@ -71,9 +71,7 @@ def test_an_id_beyond_the_vocabulary_is_found_in_the_prefix_at_once_and_elsewher
         match=r"a\.bin: token id 1000 at position 7 is beyond model\.vocab = 1000; use at least 1001",
     ):
         windows(tokens("a.bin", [0] * 7 + [1000]))
-    late = windows(
-        tokens("b.bin", [0] * (CHECKED_PREFIX + 5) + [2000] + [0] * CHECKED_PREFIX), length=CHECKED_PREFIX
-    )
+    late = windows(tokens("b.bin", [0] * (CHECKED_PREFIX + 5) + [2000] + [0] * CHECKED_PREFIX), length=CHECKED_PREFIX)
     reader = batches(late, 1, 2, None)
     next(reader)
     with pytest.raises(InputError, match=f"token id 2000 at position {CHECKED_PREFIX + 5}"):

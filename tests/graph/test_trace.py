@@ -38,9 +38,7 @@ def test_two_names_for_one_class_are_refused():
     def loss(params, x, key):
         return (nn.named(hidden(params, x), "batch", "mlp") * nn.named(params["bias"], "width")).mean()
 
-    with pytest.raises(
-        ValueError, match=r"named mlp in an activation of shape \(8, 24\) and one named width"
-    ):
+    with pytest.raises(ValueError, match=r"named mlp in an activation of shape \(8, 24\) and one named width"):
         graph(loss)
 
 
@@ -108,10 +106,6 @@ def test_depth_costs_the_trace_nothing_and_tokens_meet_only_in_attention(family)
 
 def test_cp_is_refused_for_a_block_that_mixes_positions_by_itself():
     stages, tiny = nn.LANGUAGE_MODEL_STAGES, Tiny("llama")
-    mixing = spmdplan.Stages(
-        stages.layers, stages.embed, lambda w, x, b, k: jnp.cumsum(w(x, k), 1), stages.head
-    )
+    mixing = spmdplan.Stages(stages.layers, stages.embed, lambda w, x, b, k: jnp.cumsum(w(x, k), 1), stages.head)
     with pytest.raises(ValueError, match="cumsum mixes the entries of length"):
-        spmdplan.parallelize(
-            tiny.init, mixing.loss, optax.sgd(1), tiny.batch(), stages=mixing, **pinned(cp=2)
-        )
+        spmdplan.parallelize(tiny.init, mixing.loss, optax.sgd(1), tiny.batch(), stages=mixing, **pinned(cp=2))

@@ -18,9 +18,7 @@ def test_padding_is_the_least_that_divides():
 
 def test_every_device_has_a_hardware_file_of_its_own_name():
     names = ["cpu", "a100-40", "a100", "h100", "h200", "b200", "tpu-v4", "tpu-v5e", "tpu-v5p", "tpu-v6e"]
-    assert {name: hardware.name for name, hardware in known_hardware().items()} == {
-        name: name for name in names
-    }
+    assert {name: hardware.name for name, hardware in known_hardware().items()} == {name: name for name in names}
     assert find_hardware(" TPU v5p").name == find_hardware("v5p").name == "tpu-v5p"
 
 

@@ -30,11 +30,7 @@ def tick_of_each_unit(schedule, half):
 def test_each_unit_runs_once_and_in_the_tick_after_the_one_that_feeds_it(schedule):
     forward, backward = (tick_of_each_unit(schedule, half) for half in schedule.halves)
     places = schedule.stages * schedule.chunks
-    assert (
-        forward.keys()
-        == backward.keys()
-        == set(itertools.product(range(schedule.microbatches), range(places)))
-    )
+    assert forward.keys() == backward.keys() == set(itertools.product(range(schedule.microbatches), range(places)))
     for microbatch, place in forward:
         assert backward[microbatch, place] >= forward[microbatch, place]
         if place:  # Exactly one tick: what a stage is handed is kept no longer.

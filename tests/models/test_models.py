@@ -40,16 +40,15 @@ def attend(q, k, v):
 
 def gpt(w, layers, tokens):
     def norm(x, w, name):
-        return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * w[
-            f"{name}.scale"
-        ] + w[f"{name}.bias"]
+        return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * w[f"{name}.scale"] + w[
+            f"{name}.bias"
+        ]
 
     x = w["tokens"][tokens] + w["positions"]
     for own in layers:
         h = norm(x, own, "attention.norm")
         q, k, v = (
-            np.tensordot(h, own[f"attention.{n}"], 1) + own[f"attention.{n}_bias"]
-            for n in ("query", "key", "value")
+            np.tensordot(h, own[f"attention.{n}"], 1) + own[f"attention.{n}_bias"] for n in ("query", "key", "value")
         )
         x = x + np.tensordot(attend(q, k, v), own["attention.out"], 2) + own["attention.out_bias"]
         h = norm(x, own, "mlp.norm") @ own["mlp.up"] + own["mlp.up_bias"]
@@ -91,14 +90,10 @@ def test_the_logits_are_those_of_the_paper(equations, tied):
         jax.tree_util.keystr(p[:-1], simple=True, separator="."): np.asarray(x, "f8")
         for p, x in jax.tree.leaves_with_path(model)
     }
-    layers = [
-        {p.removeprefix("layers."): x[i] for p, x in w.items() if p.startswith("layers.")} for i in range(2)
-    ]
+    layers = [{p.removeprefix("layers."): x[i] for p, x in w.items() if p.startswith("layers.")} for i in range(2)]
     tokens = tiny.batch()["inputs"][:1]
     assert ("head" not in w) == tied
-    np.testing.assert_allclose(
-        jax.jit(lambda m: m(tokens))(model)[0], equations(w, layers, tokens[0]), atol=2e-5
-    )
+    np.testing.assert_allclose(jax.jit(lambda m: m(tokens))(model)[0], equations(w, layers, tokens[0]), atol=2e-5)
 
 
 @pytest.mark.parametrize(("name", "factor"), [("llama-3.1-8b", 8), ("llama-3.2-1b", 32)])
@@ -120,8 +115,5 @@ def test_models_name_no_mesh_axis_and_the_planner_names_no_model():
 
     assert mentions(["models"], r"\b(dp|fsdp|tp|cp|pp|mesh|psum|PartitionSpec)\b") == []
     assert (
-        mentions(
-            ["spmdplan/planner", "spmdplan/graph", "spmdplan/runtime"], r"llama|gpt|\"(heads|mlp|vocab)\""
-        )
-        == []
+        mentions(["spmdplan/planner", "spmdplan/graph", "spmdplan/runtime"], r"llama|gpt|\"(heads|mlp|vocab)\"") == []
     )

@@ -70,13 +70,9 @@ def test_pins_are_kept_in_the_winner_and_the_runners_up(pins):
 
 
 def test_pinned_rules_are_kept_and_the_rest_are_chosen():
-    plan = planned(
-        "llama-3.2-1b", 8, 8, tp=2, fsdp=4, rules={"heads": [], "mlp": "tp", "vocab": ["tp", "fsdp"]}
-    )
+    plan = planned("llama-3.2-1b", 8, 8, tp=2, fsdp=4, rules={"heads": [], "mlp": "tp", "vocab": ["tp", "fsdp"]})
     axes = {
-        (name, tuple(axes))
-        for own in plan["shardings"].values()
-        for name, axes in zip(own["dimensions"], own["spec"])
+        (name, tuple(axes)) for own in plan["shardings"].values() for name, axes in zip(own["dimensions"], own["spec"])
     }
     assert {pair for pair in axes if pair[0] in ("heads", "mlp", "vocab")} == {
         ("heads", ()),
@@ -88,8 +84,7 @@ def test_pinned_rules_are_kept_and_the_rest_are_chosen():
 
 def test_remat_trades_memory_for_time():
     none, selective, full = (
-        planned("llama-3.1-8b", 8, 8, **PLAIN | {"fsdp": 8, "remat": r})
-        for r in ("none", "selective", "full")
+        planned("llama-3.1-8b", 8, 8, **PLAIN | {"fsdp": 8, "remat": r}) for r in ("none", "selective", "full")
     )
     token_bytes = 32 * 4096 * 2  # layers x length x bfloat16
     kept = 4096 + (4096 + 2 * 1024) + 4096 + 4096  # the input, q k v, attention's result and its projection
@@ -99,13 +94,9 @@ def test_remat_trades_memory_for_time():
 
 
 def test_each_zero_stage_shards_what_it_says():
-    plans = [
-        planned("llama-3.2-1b", 8, 16, **PLAIN | {"dp": 8, "zero": z, "microbatches": 2}) for z in range(3)
-    ]
+    plans = [planned("llama-3.2-1b", 8, 16, **PLAIN | {"dp": 8, "zero": z, "microbatches": 2}) for z in range(3)]
     kinds = ("parameters", "optimizer", "gradients", "weight_copies")
-    per_parameter = [
-        [round(plan["memory_bytes"][kind] / plan["parameters"], 3) for kind in kinds] for plan in plans
-    ]
+    per_parameter = [[round(plan["memory_bytes"][kind] / plan["parameters"], 3) for kind in kinds] for plan in plans]
     assert per_parameter == [[4, 8, 4, 0], [0.5, 1, 4, 2], [0.5, 1, 0.5, 2]]
 
 
@@ -119,8 +110,7 @@ def test_awkward_sizes_are_named_and_priced():
     assert odd["step_seconds"] == pytest.approx(even["step_seconds"])
     assert odd["mfu"] < even["mfu"]
     assert any(
-        "kv_heads = 8 does not divide by tp = 16" in note
-        for note in planned("llama-3.1-8b", 16, 4, tp=16)["notes"]
+        "kv_heads = 8 does not divide by tp = 16" in note for note in planned("llama-3.1-8b", 16, 4, tp=16)["notes"]
     )
 
 
@@ -130,9 +120,7 @@ def test_any_device_count_gets_a_plan_whether_or_not_it_divides_the_batch(device
 
 
 def test_a_pin_with_no_effect_is_accepted_and_said_to_have_none():
-    plan = spmdplan.plan(
-        config(parallel={"zero": 1, "sequence_parallel": True, "virtual_stages": 2})
-    ).to_dict()
+    plan = spmdplan.plan(config(parallel={"zero": 1, "sequence_parallel": True, "virtual_stages": 2})).to_dict()
     assert plan["layout"]["zero"] == 1
     assert sum("has no effect" in note for note in plan["notes"]) == 3
 
@@ -147,9 +135,7 @@ def test_a_pinned_layout_that_does_not_fit_comes_back_priced_with_a_remedy():
 def test_when_nothing_fits_the_smallest_comes_back_with_a_device_count_that_does():
     plan = planned("llama-3.1-70b", 4, 8)
     assert not plan["fits"]
-    assert all(
-        plan["memory_bytes"]["peak"] <= other["memory_bytes"]["peak"] for other in plan["alternatives"]
-    )
+    assert all(plan["memory_bytes"]["peak"] <= other["memory_bytes"]["peak"] for other in plan["alternatives"])
     assert planned("llama-3.1-70b", int(plan["remedies"][0].split()[-1]), 8)["fits"]
 
 

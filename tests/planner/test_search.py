@@ -3,6 +3,7 @@ import pytest
 from spmdplan.config.cluster import resolve_cluster
 from spmdplan.config.load import load
 from spmdplan.graph.trace import Graph
+from spmdplan.nn.objective import Objective
 from spmdplan.planner.pricing import Pricer
 from spmdplan.planner.search import Search, merit
 from spmdplan.planner.space import Space
@@ -25,7 +26,7 @@ from support.tiny import config, preset
 def test_pruning_returns_what_full_enumeration_does(tables):
     loaded = load(tables)
     cluster = resolve_cluster(loaded.cluster)
-    graph = Graph(objective_of(loaded, "bf16"), cluster.hardware.platform)
+    graph = Graph(Objective(**objective_of(loaded, "bf16")), cluster.hardware.platform)
     pricer, space = (
         Pricer(graph, cluster, loaded.parallel.rules),
         Space(graph, cluster.devices, loaded.parallel),

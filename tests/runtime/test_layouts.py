@@ -84,9 +84,7 @@ def test_gradients_cross_dp_once_a_step_below_zero_2(zero, crossings):
 
 
 def test_gathers_and_tensor_parallel_collectives_carry_the_compute_dtype():
-    job = Tiny("llama", dtype="bfloat16").job(
-        optax.sgd(0.1), dp=2, fsdp=2, tp=2, zero=1, sequence_parallel=True
-    )
+    job = Tiny("llama", dtype="bfloat16").job(optax.sgd(0.1), dp=2, fsdp=2, tp=2, zero=1, sequence_parallel=True)
     _, collectives = compiled_step(job)
     assert_planned(job.plan.to_dict(), collectives)
     large = [c for c in collectives if c.bytes > 1024]

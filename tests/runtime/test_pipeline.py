@@ -163,7 +163,7 @@ def test_the_program_does_not_grow_with_layers_or_microbatches(virtual_stages):
 
 @pytest.mark.parametrize(("remat", "passes"), [("none", 3), ("selective", 3 + 2 / 3), ("full", 3 + 2 / 3)])
 def test_the_remat_policy_decides_which_matmuls_run_twice(remat, passes):
-    """Counted on the feed-forward's matmuls, which alone have a side of 48. The last one's result is never needed again."""
+    """Counted on the feed-forward's matmuls, which alone have a side of 48. The last is never run twice."""
     job = Tiny("llama").job(optax.sgd(0.1), pp=2, microbatches=4, remat=remat)
     matmuls = [op for op in operations(job) if op.kind == "matmul" and 48 in op.sizes.values()]
     assert sum(op.count for op in matmuls) == pytest.approx(passes * 3 * (4 + 1))

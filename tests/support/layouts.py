@@ -44,9 +44,7 @@ def partitioned(lowered, mesh):
 
 def compiled_step(job):
     program = job._program
-    return partitioned(
-        program.jitted_step.lower(program.abstract_state, program.abstract_batch), program.mesh
-    )
+    return partitioned(program.jitted_step.lower(program.abstract_state, program.abstract_batch), program.mesh)
 
 
 @cache

@@ -46,9 +46,7 @@ class Tiny:
         sizes = {name: getattr(self, name) for name in ("layers", "hidden", "heads", "ffn", "vocab")}
         sizes |= {"kv_heads": self.kv_heads} if self.family == "llama" else {}
         sizes |= {} if self.tied is None else {"tie_embeddings": self.tied}
-        model = build(
-            build.sizes_type(**sizes, head_dim=8, dropout=0.1).checked(self.length), key, self.dtype
-        )
+        model = build(build.sizes_type(**sizes, head_dim=8, dropout=0.1).checked(self.length), key, self.dtype)
 
         def moved(x):
             steps = sum(jax.lax.broadcasted_iota(jnp.int32, x.shape, i) * (3 + 2 * i) for i in range(x.ndim))
@@ -66,9 +64,7 @@ class Tiny:
 
     def job(self, optimizer, **pins):
         stages = LANGUAGE_MODEL_STAGES
-        return spmdplan.parallelize(
-            self.init, stages.loss, optimizer, self.batch(), stages=stages, **pinned(**pins)
-        )
+        return spmdplan.parallelize(self.init, stages.loss, optimizer, self.batch(), stages=stages, **pinned(**pins))
 
 
 def config(**tables):

@@ -9,6 +9,7 @@ import spmdplan
 from spmdplan.config.load import load
 from spmdplan.config.schema import Optimizer
 from spmdplan.data.batches import CHECKED_PREFIX
+from spmdplan.nn.objective import Objective
 from spmdplan.training.folder import start_run
 from spmdplan.training.loop import run_steps
 from spmdplan.training.recipe import objective_of, schedule_of
@@ -57,9 +58,7 @@ def test_a_folder_in_which_a_run_is_live_is_refused():
 def one_device(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("spmdplan.api.use_compilation_cache", lambda: None)
-        return spmdplan.train(
-            ROOT / "configs/gpt-one-device.toml", {"train.out": tmp_path_factory.mktemp("one")}
-        )
+        return spmdplan.train(ROOT / "configs/gpt-one-device.toml", {"train.out": tmp_path_factory.mktemp("one")})
 
 
 # In 16 bits each rounding errs by up to half a unit in the last place: 2^-9 of a value in bfloat16, and 2^-12 in
@@ -85,9 +84,7 @@ def test_a_shipped_layout_follows_the_curve_of_one_device(name, loss_tolerance, 
 
 
 def test_op_by_op_the_model_sees_values_and_padded_sizes_give_the_jitted_result(monkeypatch):
-    tables = config(
-        model={"vocab": 257, "layers": 1}, train={"steps": 2}, cluster={"devices": 2}, parallel={"tp": 2}
-    )
+    tables = config(model={"vocab": 257, "layers": 1}, train={"steps": 2}, cluster={"devices": 2}, parallel={"tp": 2})
     jitted, seen, rotate = spmdplan.train(tables), [], spmdplan.nn.rotate
 
     def watched(x, frequencies):
@@ -157,12 +154,10 @@ def test_the_rate_warms_up_and_then_decays(decay, rates):
 
 
 def test_weight_decay_shrinks_matrices_and_no_bias_or_scale():
-    objective = objective_of(
-        load(config(model={"family": "gpt"}, optimizer={"lr": 1, "weight_decay": 0.5})), "fp32"
+    objective = Objective(
+        **objective_of(load(config(model={"family": "gpt"}, optimizer={"lr": 1, "weight_decay": 0.5})), "fp32")
     )
     ones = objective.tree({path: np.ones(shape.shape, "f4") for path, shape in objective.shapes.items()})
-    updates, _ = objective.optimizer.update(
-        jax.tree.map(np.zeros_like, ones), objective.optimizer.init(ones), ones
-    )
+    updates, _ = objective.optimizer.update(jax.tree.map(np.zeros_like, ones), objective.optimizer.init(ones), ones)
     for path, update in objective.flat(updates).items():
         assert (update == (0 if path.endswith(("bias", "scale")) else -0.5)).all(), path
