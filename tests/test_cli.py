@@ -75,14 +75,20 @@ import spmdplan
 assert "jax" not in sys.modules and dict(os.environ) == before
 for device in ("h100", "cpu"):
     spmdplan.plan({str(ROOT / "llama.toml")!r}, overrides={{"cluster.device": device, "cluster.devices": 4}})
-print(len(spmdplan.simulate(6)), len(spmdplan.simulate(6)), len(spmdplan.simulate(2)))
+import jax
+spmdplan.simulate(4)
+spmdplan.simulate(6)
+spmdplan.plan({str(ROOT / "llama.toml")!r}, overrides={{"cluster.simulated_devices": 2}})
+spmdplan.simulate(6)
+spmdplan.simulate(2)
+print(jax.device_count())
 try:
     spmdplan.simulate(7)
 except ValueError as error:
     print(error)
 """
     printed = run(sys.executable, "-c", script).stdout
-    assert printed.startswith("6 6 2\n") and "restart the kernel" in printed
+    assert printed.startswith("6\n") and "restart the kernel" in printed
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import jax
 from spmdplan.config.schema import ClusterTable
 from spmdplan.errors import InputError
 from spmdplan.layout.cluster import GIB, Cluster, Hardware, find_hardware, known_hardware, recognise
-from spmdplan.layout.mesh import MAX_SIMULATED_DEVICES, Device, claim_gpu_pool, request_cpu_devices, simulate
+from spmdplan.layout.mesh import MAX_SIMULATED_DEVICES, Device, claim_gpu_pool, cpu_devices, request_cpu_devices
 
 _STAND_INS = {"gpu": "a100", "tpu": "tpu-v6e"}
 
@@ -32,7 +32,7 @@ def attached_devices(table: ClusterTable) -> list[Device]:
             raise InputError(
                 f"cluster.devices = {table.devices} is too many to simulate; use at most {MAX_SIMULATED_DEVICES}"
             )
-        return simulate(table.devices) if table.devices else jax.devices("cpu")
+        return cpu_devices(table.devices) if table.devices else jax.devices("cpu")
 
     claim_gpu_pool((hardware or known_hardware()[_STAND_INS["gpu"]]).pool_fraction)
     if hardware is None and table.simulated_devices:
@@ -40,7 +40,7 @@ def attached_devices(table: ClusterTable) -> list[Device]:
     visible = jax.devices()
     platform, kind = visible[0].platform, visible[0].device_kind
     if hardware is None and platform == "cpu" and table.simulated_devices:
-        visible = simulate(table.simulated_devices)
+        visible = cpu_devices(table.simulated_devices)
     if hardware is not None:
         is_ours = hardware.name in known_hardware() and not table.device.lower().endswith(".toml")
         if hardware.platform != platform or (is_ours and _hardware_of(visible[0]).name != hardware.name):

@@ -75,7 +75,7 @@ def batches(
     if shuffle_seed is not None:
         dataset = dataset.shuffle(shuffle_seed)
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCHED_BATCHES)
-    reader = iter(dataset.repeat().batch(rows).to_iter_dataset(options))
+    reader = iter(dataset.repeat(1 + rows * steps // len(windows)).batch(rows).to_iter_dataset(options))
     try:
         for tokens in itertools.islice(reader, steps):
             yield {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}

@@ -1,7 +1,9 @@
 """The attached devices, and the Mesh that a strategy makes of them."""
 
 import os
+import re
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -18,13 +20,15 @@ Device = Any  # jax.Device is not a type that checkers can follow
 MAX_SIMULATED_DEVICES = 1024
 
 
-def simulate(count: int) -> list[Device]:
-    """Makes `count` CPU devices and returns them. Call it before JAX first computes anything.
-
-    It may be called again, for as many devices or fewer.
-    """
-    if isinstance(count, bool) or not isinstance(count, int) or not 1 <= count <= MAX_SIMULATED_DEVICES:
+def simulate(count: int) -> None:
+    """Makes `count` CPU devices. Call it before JAX first computes anything; after that, only for as many or fewer."""
+    if isinstance(count, bool) or not isinstance(count, Integral) or not 1 <= count <= MAX_SIMULATED_DEVICES:
         raise InputError(f"cannot simulate {count!r} devices; use 1 to {MAX_SIMULATED_DEVICES}")
+    if not _set_cpu_devices(int(count)):
+        cpu_devices(count)
+
+
+def cpu_devices(count: int) -> list[Device]:
     request_cpu_devices(count)
     devices = jax.devices("cpu")
     if len(devices) < count:
@@ -36,11 +40,18 @@ def simulate(count: int) -> list[Device]:
 
 
 def request_cpu_devices(count: int) -> None:
-    """Sets the CPU backend's device count, unless the backend has started and it is too late."""
+    """Asks for at least this many, and never for fewer than the user has."""
+    flagged = re.findall(r"xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    _set_cpu_devices(max(count, jax.config.jax_num_cpu_devices, *map(int, flagged)))  # type: ignore[attr-defined]
+
+
+def _set_cpu_devices(count: int) -> bool:
+    """False if the backend has started, and it is too late."""
     try:
         jax.config.update("jax_num_cpu_devices", count)
     except RuntimeError:
-        return
+        return False
+    return True
 
 
 def claim_gpu_pool(fraction: float) -> None:

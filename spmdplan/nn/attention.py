@@ -75,14 +75,16 @@ def _work(kernel: str, group: int, itemsize: int, backward: bool, sizes: Mapping
     forward_flops = 2 * rows * heads * length**2 * head_dim  # two matmuls, over half of the scores
     blocked = kernel == "blockwise"
     q_bytes, kv_bytes = (rows * length * count * head_dim * itemsize for count in (heads, kv_heads))
+    own_bytes = 2 * rows * sizes["l"] * (sizes["h"] + ceil_div(sizes["h"], group)) * head_dim * itemsize
     return Work(
         attention_flops=forward_flops * (2.5 if backward else 1),  # backward: four matmuls, and the scores again
         model_flops=0 if backward else forward_flops,
         # Outside a fused kernel, the scores and their softmax pass through memory in float32.
         moved_bytes=blocked * (12 if backward else 8) * rows * heads * length**2,
         scratch_bytes=blocked * 12 * rows * heads * block_length(length) ** 2 + backward * 4 * q_bytes / itemsize,
-        # The backward pass exchanges the result again for the next matmul, besides the four gradients.
-        exchanged=(q_bytes, kv_bytes, kv_bytes, q_bytes) + (q_bytes,) * backward if cp > 1 else (),
+        exchanged=(q_bytes, kv_bytes, kv_bytes, q_bytes) if cp > 1 else (),
+        kept_bytes=2 * (q_bytes + kv_bytes) - own_bytes if cp > 1 else 0,
+        exchanged_again=(q_bytes,) if cp > 1 else (),
     )
 
 
@@ -95,7 +97,7 @@ def _declaration(kernel: str, group: int, q: jax.Array, backward: bool) -> Kerne
         whole="d",
         spans="l",
         groups=("k", "h"),
-        sums_idle_tp=backward,
+        transposes=3 * backward,
     )
 
 

@@ -19,6 +19,9 @@ class Work:
     model_flops: float = 0  # the forward mathematics alone, by which MFU is counted
     statistics: tuple[int, int] = (0, 0)  # small float32 all-reduces over `Kernel.normalises`: count, bytes
     exchanged: tuple[int, ...] = ()  # the bytes of each all-to-all over cp
+    # Where remat keeps its result, under cp it keeps that and its inputs as they were exchanged:
+    kept_bytes: int = 0  # what they take beyond their own size
+    exchanged_again: tuple[int, ...] = ()  # by the backward pass
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Kernel:
         None  # (k, h): each entry of k serves a run of h, so k is split only in step with h
     )
     normalises: str = ""  # a letter over which it takes a softmax
-    sums_idle_tp: bool = False  # whether JAX adds its outputs up over tp even where tp splits none of its letters
+    transposes: int = 0  # for autodiff's transpose of a per-device kernel: how many of its inputs were that one's
 
     def __call__(self, inputs: Sequence[jax.Array], outputs: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
         avals = tuple(jax.core.ShapedArray(output.shape, output.dtype) for output in outputs)

@@ -48,6 +48,8 @@ class Objective:
 
     def _initial_tree(self, key: jax.Array) -> Any:
         params = self._init(key)
+        if isinstance(params, Mapping) and "params" in params and "batch_stats" in params:
+            raise InputError("batch_stats is state that is not trained, and only parameters are supported")
         if not isinstance(params, nnx.Module):
             return params
         # Splitting, unlike flattening, keeps a parameter that two modules share as one.

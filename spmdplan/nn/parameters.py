@@ -1,5 +1,6 @@
 """Parameters with logical names, whose initial values depend on the seed and their path alone."""
 
+import math
 import zlib
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,7 +30,7 @@ class Scope:
     def normal(self, name: str, std: float, /, **sizes: int) -> nnx.Param:
         sizes = self._stacked(sizes)
         key = jax.random.fold_in(self.key, zlib.crc32(f"{self.path}{name}".encode()))
-        return _parameter(std * jax.random.normal(key, tuple(sizes.values()), jnp.float32), sizes)
+        return _parameter(_normal(key, std, tuple(sizes.values())), sizes)
 
     def constant(self, value: float, /, **sizes: int) -> nnx.Param:
         sizes = self._stacked(sizes)
@@ -37,6 +38,14 @@ class Scope:
 
     def _stacked(self, sizes: dict[str, int]) -> dict[str, int]:
         return sizes if self.layers is None else {LAYERS: self.layers, **sizes}
+
+
+def _normal(key: jax.Array, std: float, shape: tuple[int, ...]) -> jax.Array:
+    """A sum of six uniform 10-bit integers, scaled. It is the same to the bit on every layout and platform,
+    where the last bit of `jax.random.normal` depends on how XLA vectorises each device's piece."""
+    words = jax.random.bits(key, (2, *shape), jnp.uint32)
+    total = ((words & 1023) + (words >> 10 & 1023) + (words >> 20 & 1023)).sum(0).astype(jnp.int32)
+    return (total - 3 * 1023).astype(jnp.float32) * (std / math.sqrt((1024**2 - 1) / 2))
 
 
 def _parameter(value: jax.Array, sizes: dict[str, int]) -> nnx.Param:

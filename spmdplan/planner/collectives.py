@@ -42,7 +42,8 @@ class PartialGradient(NamedTuple):
     axes: Axes
     dtype: str
     itemsize: int
-    pieces: int  # in which an inner loop makes it
+    elements: int  # on one device
+    count: int  # type: ignore[assignment]  # how often an inner loop makes such a term
 
 
 @dataclass
@@ -98,12 +99,13 @@ class Derivation:
         for state in waiting:
             self._reduce(op.outputs[0], *state)
 
-        for tensor, spec in zip(op.inputs, specs):
+        is_exchanged = op.kernel and self.sizes["cp"] > 1 and self.flow.kept
+        for tensor, spec in list(zip(op.inputs, specs))[op.kernel.transposes if op.kernel and is_exchanged else 0 :]:
             self._move(op, tensor, self.spec(tensor.names), spec)
         used = tuple(dict.fromkeys(axis for axes in split.values() for axis in axes))
         if op.kernel:
             self._kernel(op, split)
-            if op.kernel.sums_idle_tp and self.sizes["tp"] > 1 and "tp" not in used:
+            if op.kernel.transposes and self.sizes["tp"] > 1 and "tp" not in used:  # JAX sums over idle axes too
                 used += ("tp",)
         for tensor, spec in zip(op.outputs, specs[len(op.inputs) :]):
             partial = () if op.kind in ("view", "map") else tuple(axis for axis in used if axis not in axes_of(spec))
@@ -135,7 +137,7 @@ class Derivation:
                 f"softmax statistics over {op.names[op.kernel.normalises]}",
                 count,
             )
-        for size in work.exchanged:
+        for size in work.exchanged + work.exchanged_again * (op in self.flow.kept):
             self._add(
                 op,
                 "all-to-all",
@@ -151,7 +153,8 @@ class Derivation:
             self._move(op, tensor, spec, self.spec(tensor.names))
         elif tensor in self.flow.bound_for:
             if path := self.flow.bound_for[tensor]:
-                self.gradients.append(PartialGradient(path, partial, tensor.dtype, tensor.itemsize, op.count))
+                elements = self._bytes_as(tensor, spec) // tensor.itemsize
+                self.gradients.append(PartialGradient(path, partial, tensor.dtype, tensor.itemsize, elements, op.count))
         elif len(users) == 1 and users[0].primitive in ("add", "add_any") and users[0].is_uniform:
             self._pending[tensor] = op, spec, partial
         else:

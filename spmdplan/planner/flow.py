@@ -40,6 +40,9 @@ class Flow:
                 self._source[op.outputs[0]] = self.source(op.inputs[0])
         self.launches = self._fuse()
         self.residuals = self._find_lifetimes()
+        # The kernels whose results a block's remat policy keeps.
+        kernels = (op for op in segment.forward if op.kernel and segment.name == "block")
+        self.kept = {op for op in kernels if self.residuals.intersection(op.outputs)}
 
     def source(self, tensor: Tensor) -> Tensor:
         """The tensor of which this is a view."""

@@ -38,7 +38,7 @@ def price_segment(flow: Flow, rules: Rules, sizes: AxisSizes, cluster: Cluster) 
         scratch = int(derived.work[op].scratch_bytes) if op.kernel else 0
         peak = max(peak, total + scratch + derived.extra_bytes.get(op, 0))
         total -= sum(live.pop(tensor, 0) for tensor in launch.frees)
-    residual = sum(map(derived.bytes, flow.residuals))
+    residual = sum(map(derived.bytes, flow.residuals)) + sum(derived.work[op].kept_bytes for op in flow.kept)
     return SegmentPrice(seconds, model_flops, residual, max(peak, residual), derived.collectives, derived.gradients)
 
 

@@ -115,8 +115,8 @@ class StatePrice:
                 a for axis in term.axes for a in (rows if axis == ROWS else (axis,)) if a not in self._replica_axes
             )
             scattered = p.fsdp_axes + p.zero_axes
-            for c in self._reduction(term.path, axes, scattered, p.compute, term.dtype, term.itemsize):
-                yield c._replace(bytes=c.bytes // term.pieces, count=term.pieces)
+            for c in self._reduction(term.path, axes, scattered, term.elements, term.dtype, term.itemsize):
+                yield c._replace(count=term.count)
         if not self._own_sums:
             for path in segment.weights:
                 p = self._parameters[path]

@@ -80,3 +80,10 @@ def test_dropout_keeps_the_mean_and_repeats_no_mask():
     assert (y == 0).mean() == pytest.approx(0.25, abs=0.01)
     assert y.mean() == pytest.approx(1, abs=0.02)
     assert len(np.unique(y.reshape(-1, 256), axis=0)) == 8 * 16
+
+
+def test_initial_values_are_near_normal_and_depend_on_the_path():
+    scope = nn.Scope(jax.random.key(0))
+    x, y = (np.asarray(own.normal("w", 0.02, embed=200_000)[...]) / 0.02 for own in (scope, scope.child("a")))
+    assert (x.mean(), x.std(), np.mean(x * y)) == pytest.approx((0, 1, 0), abs=0.01)
+    assert np.mean(abs(x) < 2) == pytest.approx(0.9545, abs=0.005)

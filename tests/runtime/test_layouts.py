@@ -70,7 +70,7 @@ def test_padding_changes_no_result(tiny, pins, capfd):
     ids=named,
 )
 def test_rules_by_hand_change_no_result(rules, capfd):
-    check_layout(Tiny("llama"), capfd, tp=2, fsdp=2, rules=rules)
+    check_layout(Tiny("llama"), capfd, tp=2, fsdp=2, rules=rules, priced_roughly="head_dim" in rules)
 
 
 @pytest.mark.parametrize(("zero", "crossings"), [(0, 1), (1, 1), (2, 8)])

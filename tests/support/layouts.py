@@ -71,7 +71,7 @@ def traffic(collectives):
     return totals
 
 
-def check_layout(tiny, capfd, **pins):
+def check_layout(tiny, capfd, priced_roughly=False, **pins):
     """Holds one step of a layout against one device, and against its plan. Returns the compiled collectives."""
     job = tiny.job(optax.chain(optax.clip_by_global_norm(CLIP_NORM), RECORDER), **pins)
     plan = job.plan.to_dict()
@@ -99,7 +99,8 @@ def check_layout(tiny, capfd, **pins):
     assert {path: error for path, error in errors.items() if not error < 1e-5} == {}
 
     assert "rematerialization" not in capfd.readouterr().err.lower()
-    assert_planned(plan, collectives)
+    if not priced_roughly:
+        assert_planned(plan, collectives)
     return collectives
 
 

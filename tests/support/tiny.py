@@ -50,7 +50,7 @@ class Tiny:
 
         def moved(x):
             steps = sum(jax.lax.broadcasted_iota(jnp.int32, x.shape, i) * (3 + 2 * i) for i in range(x.ndim))
-            return jnp.where((x == 0) | (x == 1), x + (steps % 7 - 3) / 32, x)
+            return jnp.where(x.min() == x.max(), x + (steps % 7 - 3) / 32, x)
 
         return jax.tree.map(moved, model)
 

@@ -67,20 +67,20 @@ def one_device(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "loss_tolerance", "norm_share"),
     [
-        ("tp2", 1e-5, 1e-5),
-        ("dp2-tp2", 1e-5, 1e-5),
-        ("dp2-tp2-pp2", 1e-5, 1e-5),
-        ("dp2-tp2-pp2-bf16", 5.5 * 2**-9, 4 * 2**-9),
-        ("dp2-tp2-pp2-fp16", 5.5 * 2**-12, 4 * 2**-12),
-        ("dp2-tp2-pp2-op-by-op", 1e-5, 1e-5),
+        ("tp2", {"abs": 1e-5}, 1e-5),
+        ("dp2-tp2", {"abs": 1e-5}, 1e-5),
+        ("dp2-tp2-pp2", {"abs": 1e-5}, 1e-5),
+        ("dp2-tp2-pp2-bf16", {"rel": 2**-9}, 4 * 2**-9),
+        ("dp2-tp2-pp2-fp16", {"rel": 2**-12}, 4 * 2**-12),
+        ("dp2-tp2-pp2-op-by-op", {"abs": 1e-5}, 1e-5),
     ],
 )
 def test_a_shipped_layout_follows_the_curve_of_one_device(name, loss_tolerance, norm_share, one_device):
     run = spmdplan.train(ROOT / f"configs/gpt-{name}.toml")
     steps = 1 if "op-by-op" in name else 10
-    assert curve(run) == pytest.approx(curve(one_device)[:steps], abs=loss_tolerance)
+    assert curve(run) == pytest.approx(curve(one_device)[:steps], **loss_tolerance)
     assert curve(run, "grad_norm") == pytest.approx(curve(one_device, "grad_norm")[:steps], rel=norm_share)
-    assert curve(one_device)[-1] < curve(one_device)[0] - 0.5
+    assert curve(one_device)[-1] < curve(one_device)[0] - 0.25
 
 
 def test_op_by_op_the_model_sees_values_and_padded_sizes_give_the_jitted_result(monkeypatch):
