@@ -7,7 +7,8 @@ from spmdplan.errors import DivergedError, DoesNotFitError, InputError
 
 if TYPE_CHECKING:
     from spmdplan import nn
-    from spmdplan.api import Run, parallelize, plan, train, verify
+    from spmdplan.api import Run, audit, parallelize, plan, train, verify
+    from spmdplan.checks.audit import Audit
     from spmdplan.checks.verify import Verification
     from spmdplan.job import Job
     from spmdplan.layout.mesh import simulate
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from spmdplan.planner.plan import Plan
 
 __all__ = [
+    "Audit",
     "DivergedError",
     "DoesNotFitError",
     "InputError",
@@ -25,6 +27,7 @@ __all__ = [
     "Stages",
     "Verification",
     "Weighted",
+    "audit",
     "nn",
     "parallelize",
     "plan",
@@ -35,7 +38,8 @@ __all__ = [
 
 # Loaded on first use, so that `spmdplan --help` need not wait for JAX.
 _HOMES = {
-    **dict.fromkeys(("Run", "parallelize", "plan", "train", "verify"), "api"),
+    **dict.fromkeys(("Run", "audit", "parallelize", "plan", "train", "verify"), "api"),
+    "Audit": "checks.audit",
     "Job": "job",
     "Plan": "planner.plan",
     "Stages": "nn.staged",

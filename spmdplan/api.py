@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from spmdplan.checks.audit import Audit
 from spmdplan.checks.shrink import MAX_DEVICES, shrink
 from spmdplan.checks.verify import Verification
 from spmdplan.config.cluster import attached_devices, resolve_cluster, trial_cluster
@@ -105,6 +106,12 @@ def verify(config: Source, overrides: Overrides = None) -> Verification:
         small, changes = shrink(replace(loaded, cluster=cluster), strategy, planned["parameters"])
         result = _job(small, "fp32").verify(recipe.trial_batch(small))
         return Verification(result.to_dict() | {"shrunk": changes})
+
+
+def audit(config: Source, overrides: Overrides = None) -> Audit:
+    """Compiles the planned step with the cluster's own compiler, and compares it with the plan."""
+    with naming(config):
+        return _job(load(config, overrides)).audit()
 
 
 def _job(config: Config, precision: str | None = None) -> Job:

@@ -85,7 +85,16 @@ def train(
 @app.command()
 def verify(config: ConfigFile, settings: Settings = None, removals: Removals = None, as_json: AsJson = False) -> None:
     """Compare every gradient under the planned layout with one device's."""
-    result = spmdplan.verify(config, _overrides(settings, removals))
+    _report(spmdplan.verify(config, _overrides(settings, removals)), as_json)
+
+
+@app.command()
+def audit(config: ConfigFile, settings: Settings = None, removals: Removals = None, as_json: AsJson = False) -> None:
+    """Compile the step for the cluster, with no hardware, and compare it with the plan."""
+    _report(spmdplan.audit(config, _overrides(settings, removals)), as_json)
+
+
+def _report(result: Any, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     raise typer.Exit(0 if result.ok else 1)
 

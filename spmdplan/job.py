@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from spmdplan.checks.audit import Audit, audit_plan
+from spmdplan.checks.targets import Target, absent_target
 from spmdplan.checks.verify import Verification, verify_program
 from spmdplan.config.cluster import attached_devices, resolve_cluster
 from spmdplan.config.schema import ClusterTable, Pins
@@ -69,6 +71,12 @@ class Job:
 
         placed = self._placed(jax.tree.map(filled, self._example if batch is None else batch))
         return verify_program(self._objective, layout_of(self.plan), self._program, placed)
+
+    def audit(self) -> Audit:
+        """Compiles the step for the cluster, attached or not, and compares its memory and collectives with the plan."""
+        is_named = self._cluster.device.strip().lower() != "auto" and self._cluster.devices
+        target = absent_target(resolve_cluster(self._cluster)) if is_named else Target(attached_devices(self._cluster))
+        return audit_plan(self._objective, layout_of(self.plan), self.plan.to_dict(), target)
 
     def _placed(self, batch: Any) -> Any:
         planned = self._program.abstract_batch

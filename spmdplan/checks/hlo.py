@@ -11,6 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from spmdplan.layout.rules import Axes
+from spmdplan.nn import axes as pinning
 from spmdplan.runtime.pipeline import GATE
 
 _DTYPES = {
@@ -33,7 +34,7 @@ class Compiled:
     dtype: str
     bytes: int  # on one device: the larger of what goes in and what comes out
     count: int  # in each run of the module
-    operation: str  # the name stack of the JAX operation that it serves
+    source: str  # the file and line that it comes from
 
 
 def collectives_in(text: str, mesh_shape: Mapping[str, int]) -> list[Compiled]:
@@ -47,10 +48,12 @@ def collectives_in(text: str, mesh_shape: Mapping[str, int]) -> list[Compiled]:
         elif line.startswith(" "):
             computations[current].append(line)
 
+    sources = _sources(text)
+
     def walk(name: str, count: Fraction) -> Iterator[Compiled]:
         for line in computations[name]:
             if found := _COLLECTIVE.search(line):
-                yield from _read(line, found[1], found[2], math.ceil(count), mesh_shape)
+                yield from _read(line, found[1], found[2], math.ceil(count), mesh_shape, sources)
             elif loop := re.search(r"condition=%?([\w.\-]+), body=%?([\w.\-]+)", line):
                 yield from walk(loop[2], count * _trip_count(computations[loop[1]]))
             elif branches := re.search(r"branch_computations=\{(.*?)\}", line):
@@ -64,13 +67,29 @@ def collectives_in(text: str, mesh_shape: Mapping[str, int]) -> list[Compiled]:
     return list(walk(entry, Fraction(1)))
 
 
+def _sources(text: str) -> dict[str, str]:
+    """For each stack frame in the module's tables, its file and line, or its caller's if it only pins a sharding."""
+    files = dict(re.findall(r'^(\d+) "(.*)"$', text.partition("\nFunctionNames\n")[0], re.MULTILINE))
+    locations = re.findall(r"^(\d+) \{file_name_id=(\d+) \S+ line=(\d+)", text, re.MULTILINE)
+    places = {number: f"{files.get(file)}:{line}" for number, file, line in locations}
+    sources: dict[str, str] = {}
+    for number, place, parent in re.findall(
+        r"^(\d+) \{file_location_id=(\d+) parent_frame_id=(\d+)", text, re.MULTILINE
+    ):
+        caller = sources.get(str(int(parent) - 1))  # a parent is printed one higher than its own number
+        sources[number] = caller if caller and places[place].startswith(pinning.__file__) else places[place]
+    return sources
+
+
 def _trip_count(condition: list[str]) -> int:
     """A scan compares its counter with one constant. Any other loop is counted once."""
     bounds = [found[1] for line in condition if (found := re.search(r"s32\[\]\S* constant\((\d+)\)", line))]
     return int(bounds[0]) if len(bounds) == 1 else 1
 
 
-def _read(line: str, result: str, kind: str, count: int, mesh_shape: Mapping[str, int]) -> Iterator[Compiled]:
+def _read(
+    line: str, result: str, kind: str, count: int, mesh_shape: Mapping[str, int], sources: Mapping[str, str]
+) -> Iterator[Compiled]:
     groups = _groups(line, math.prod(mesh_shape.values()))
     places = np.unravel_index(np.array(groups), tuple(mesh_shape.values()))
     axes = tuple(axis for axis, place in zip(mesh_shape, places) if (place != place[:, :1]).any())
@@ -80,10 +99,10 @@ def _read(line: str, result: str, kind: str, count: int, mesh_shape: Mapping[str
     for letters, bits, shape in _ARRAY.findall(result):
         elements = math.prod(int(size) for size in shape.split(",") if size)
         sizes[_DTYPES.get(letters + bits, letters + bits)] += elements * int(bits or 8) // 8
-    operation = re.search(r'op_name="(.*?)"', line)
+    frame = re.search(r"stack_frame_id=(\d+)", line)
     for dtype, size in sizes.items():
         whole = size * len(groups[0]) if kind == "reduce-scatter" else size
-        yield Compiled(kind, axes, dtype, whole, count, operation[1] if operation else "")
+        yield Compiled(kind, axes, dtype, whole, count, sources.get(frame[1], "") if frame else "")
 
 
 def _groups(line: str, devices: int) -> list[list[int]]:

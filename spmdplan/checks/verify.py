@@ -1,14 +1,14 @@
 """Holds a layout's gradients against those of the plain loss on one device."""
 
-import copy
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import jax
 import numpy as np
 
+from spmdplan.checks.result import Result
 from spmdplan.layout.layout import Layout
 from spmdplan.nn.objective import Objective, Weights, as_weighted
 from spmdplan.report.verification import verification_text
@@ -20,26 +20,13 @@ _FLOOR = 1e-4  # of the whole gradient's norm: a leaf whose true gradient is zer
 _NOISE = 0.02
 
 
-@dataclass(frozen=True, repr=False)
-class Verification:
+class Verification(Result):
     """`to_dict()` is what `spmdplan verify --json` prints. It is true if the check passed."""
-
-    _document: dict[str, Any]
-
-    @property
-    def ok(self) -> bool:
-        return self._document["ok"]
 
     @property
     def worst_gradient_error(self) -> float:
         worst = self._document["worst_gradient_error"]
         return math.inf if worst is None else worst
-
-    def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy(self._document)
-
-    def __bool__(self) -> bool:
-        return self.ok
 
     def __repr__(self) -> str:
         return verification_text(self._document)

@@ -27,6 +27,7 @@ class Hardware(BaseModel):
     name: str
     platform: Literal["cpu", "gpu", "tpu"]
     device_kinds: tuple[str, ...] = ()
+    architecture: str | None = None
     half_tflops: Positive
     float32_tflops: Positive
     matmul_efficiency: Share

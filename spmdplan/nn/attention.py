@@ -41,7 +41,7 @@ def _kv_heads_read(heads: int, group: int, parts: int) -> np.ndarray:
 
 
 def _sharded(mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    kernel = KERNELS[choose_kernel(mode.platform, q.dtype, q.shape[-1])]
+    kernel = KERNELS[mode.attention or choose_kernel(mode.platform, q.dtype, q.shape[-1])]
     rows, by_head = mode.rules.spec((BATCH, "heads"))
     heads, parts = q.shape[2], ways(by_head, mode.mesh.shape)
     group = heads // k.shape[2]

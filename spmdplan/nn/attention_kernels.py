@@ -131,8 +131,28 @@ def _flash_backward(saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.
 _flash = jax.custom_vjp(lambda q, k, v: _flash_forward(q, k, v)[0])
 _flash.defvjp(_flash_forward, _flash_backward)
 
+
+def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """Not attention: it holds cuDNN's buffers, for audits by a compiler that has no GPU. It is never run."""
+    q, k, v = jax.lax.optimization_barrier((q, k, v))
+    results = jax.lax.optimization_barrier((q + (k + v).sum(2, keepdims=True), q.sum(-1, jnp.float32)))
+    out, log_total = (checkpoint_name(x, ATTENTION) for x in results)
+    return out, (q, k, v, out, log_total)
+
+
+def _stand_in_backward(saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, ...]:
+    q, k, v, out, log_total, dout = jax.lax.optimization_barrier((*saved, dout))
+    sums = jax.lax.optimization_barrier(q * out * dout * log_total[..., None])  # cuDNN sums dq in float32
+    shared = sums.sum(2, keepdims=True).astype(q.dtype)
+    return jax.lax.optimization_barrier((sums.astype(q.dtype), k * shared, v * shared))
+
+
+_stand_in = jax.custom_vjp(lambda q, k, v: _stand_in_forward(q, k, v)[0])
+_stand_in.defvjp(_stand_in_forward, _stand_in_backward)
+
 KERNELS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] = {
     "cudnn": cudnn,
     "splash": splash,
     "blockwise": blockwise,
+    "stand_in": _stand_in,
 }

@@ -49,6 +49,7 @@ class Sharded:
     mesh: Mesh
     rules: Rules
     eager: bool = False
+    attention: str | None = None  # a kernel to use in place of the platform's
 
     @property
     def platform(self) -> str:

@@ -2,10 +2,10 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from spmdplan.report.units import duration, printable, size
+from spmdplan.report.units import duration, printable, size, table
 
 Document = Mapping[str, Any]
 
@@ -37,14 +37,6 @@ def misfit_text(plan: Document) -> str:
         f"{size(memory['capacity'])}, and the largest part is {largest.replace('_', ' ')}. "
         f"To make it fit: {'; or '.join(plan['remedies'])}."
     )
-
-
-def _table(title: str, rows: Sequence[Sequence[str]], align: str) -> Iterator[str]:
-    if rows:
-        yield title
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        for row in rows:
-            yield ("  " + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip())
 
 
 def _heading(plan: Document) -> Iterator[str]:
@@ -86,7 +78,7 @@ def _memory(plan: Document) -> Iterator[str]:
             f"of {size(memory['capacity'])}, less a reserve of {size(memory['reserve'])}",
         )
     )
-    return _table("Memory on each device", rows, "<><")
+    return table("Memory on each device", rows, "<><")
 
 
 def _time(plan: Document) -> Iterator[str]:
@@ -99,7 +91,7 @@ def _time(plan: Document) -> Iterator[str]:
         for cause, spent in plan["seconds"].items()
         if spent
     ]
-    return _table("Time in each step", rows, "<>>")
+    return table("Time in each step", rows, "<>>")
 
 
 def _shardings(plan: Document) -> Iterator[str]:
@@ -110,7 +102,7 @@ def _shardings(plan: Document) -> Iterator[str]:
         )
         padding = f", padded to {' x '.join(map(str, own['padded_shape']))}" * (own["shape"] != own["padded_shape"])
         rows.append((path, f"[{', '.join(dimensions)}]", " x ".join(map(str, own["shape"])) + padding))
-    return _table("PartitionSpecs, as [dimension/mesh axes]", rows, "<<<")
+    return table("PartitionSpecs, as [dimension/mesh axes]", rows, "<<<")
 
 
 def _stages(plan: Document) -> Iterator[str]:
@@ -119,7 +111,7 @@ def _stages(plan: Document) -> Iterator[str]:
         return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in groups) or "none"
 
     rows = [(f"stage {index}", runs(layers)) for index, layers in enumerate(plan["stages"])]
-    return _table("Layers on each stage", rows if len(rows) > 1 else [], "<<")
+    return table("Layers on each stage", rows if len(rows) > 1 else [], "<<")
 
 
 def _collectives(plan: Document) -> Iterator[str]:
@@ -135,7 +127,7 @@ def _collectives(plan: Document) -> Iterator[str]:
         )
         for key in sorted(groups, key=totals.__getitem__, reverse=True)
     ]
-    return _table("Collectives in each step", rows, "<<<><")
+    return table("Collectives in each step", rows, "<<<><")
 
 
 def _alternatives(plan: Document) -> Iterator[str]:
@@ -149,8 +141,8 @@ def _alternatives(plan: Document) -> Iterator[str]:
         )
         for other in plan["alternatives"]
     ]
-    return _table(f"Runners-up, of {plan['candidates']:,} candidates", rows, "<>>><")
+    return table(f"Runners-up, of {plan['candidates']:,} candidates", rows, "<>>><")
 
 
 def _notes(plan: Document) -> Iterator[str]:
-    return _table("Notes", [(note,) for note in plan["notes"]], "<")
+    return table("Notes", [(note,) for note in plan["notes"]], "<")

@@ -1,4 +1,6 @@
-"""Numbers and users' text, as a person reads them."""
+"""Numbers, tables and users' text, as a person reads them."""
+
+from collections.abc import Iterator, Sequence
 
 
 def size(count: float) -> str:
@@ -18,3 +20,12 @@ def duration(seconds: float) -> str:
 def printable(text: str) -> str:
     """Text with its control characters spelt out, so that a name cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def table(title: str, rows: Sequence[Sequence[str]], align: str) -> Iterator[str]:
+    """A title and aligned rows, or nothing if there are no rows. `align` has < or > for each column."""
+    if rows:
+        yield title
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        for row in rows:
+            yield ("  " + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths)).rstrip())

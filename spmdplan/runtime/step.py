@@ -30,10 +30,12 @@ _COMPILER_OPTIONS: dict[str, dict[str, Any]] = {"gpu": {"xla_gpu_enable_latency_
 class Program:
     """An objective's functions under one layout. With `eager` the step runs op by op, and donates nothing."""
 
-    def __init__(self, objective: Objective, layout: Layout, mesh: Mesh, eager: bool = False) -> None:
+    def __init__(
+        self, objective: Objective, layout: Layout, mesh: Mesh, eager: bool = False, attention: str | None = None
+    ) -> None:
         self._objective, self._layout = objective, layout
         self.mesh = mesh
-        self._mode = Sharded(mesh, layout.rules, eager)
+        self._mode = Sharded(mesh, layout.rules, eager, attention)
         self._replicas = Replicas(layout, self._mode)
         self._storage = Storage(objective, layout, self._mode)
         self._nominal = nominal_weight(objective.batch)
@@ -58,9 +60,12 @@ class Program:
         )
         self.step: Callable[[State, Any], tuple[State, Metrics]] = self._step if eager else self.jitted_step
 
+    def lowered(self) -> Any:
+        return self.jitted_step.lower(self.abstract_state, self.abstract_batch)
+
     def compile(self) -> None:
         """Compiles the step now, so that the first one's time is its own."""
-        self.step = self.jitted_step.lower(self.abstract_state, self.abstract_batch).compile()
+        self.step = self.lowered().compile()
 
     def _init(self, key: jax.Array) -> State:
         params = self._storage.arrange(self._objective.initial(key))

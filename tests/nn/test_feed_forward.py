@@ -7,9 +7,9 @@ from jax.sharding import Mesh
 
 import spmdplan
 from spmdplan import nn
+from spmdplan.checks.audit import compile_and_read
 from spmdplan.layout.rules import Rules
 from spmdplan.nn.axes import Sharded, use_mode
-from support.layouts import partitioned
 from support.tiny import pinned
 
 X = np.random.default_rng(0).normal(size=(4, 8, 16)).astype("f4")
@@ -73,5 +73,5 @@ def test_it_has_one_all_reduce_forward_and_one_backward_in_the_compute_dtype(opt
             return jnp.square(model(x, jax.random.split(jax.random.key(1), 4))).sum()
 
     for function, count in ((forward, 1), (jax.value_and_grad(forward, (0, 1)), 2)):
-        _, collectives = partitioned(jax.jit(function).lower(model, x), mesh)
-        assert [(c.kind, c.dtype, c.bytes) for c in collectives] == [("all-reduce", dtype, x.nbytes)] * count
+        collectives = compile_and_read(jax.jit(function).lower(model, x), mesh).collectives
+        assert [(c["kind"], c["dtype"], c["bytes"]) for c in collectives] == [("all-reduce", dtype, x.nbytes)] * count

@@ -38,8 +38,8 @@ LAYOUTS = [
 
 @pytest.mark.parametrize("pins", LAYOUTS, ids=named)
 @pytest.mark.parametrize("family", ["gpt", "llama"])
-def test_a_layout_changes_no_weight_or_gradient(family, pins, capfd):
-    check_layout(Tiny(family), capfd, **pins)
+def test_a_layout_changes_no_weight_or_gradient(family, pins):
+    check_layout(Tiny(family), **pins)
 
 
 @pytest.mark.parametrize(
@@ -55,8 +55,8 @@ def test_a_layout_changes_no_weight_or_gradient(family, pins, capfd):
     ],
     ids=named,
 )
-def test_padding_changes_no_result(tiny, pins, capfd):
-    check_layout(tiny, capfd, **pins)
+def test_padding_changes_no_result(tiny, pins):
+    check_layout(tiny, **pins)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +69,14 @@ def test_padding_changes_no_result(tiny, pins, capfd):
     ],
     ids=named,
 )
-def test_rules_by_hand_change_no_result(rules, capfd):
-    check_layout(Tiny("llama"), capfd, tp=2, fsdp=2, rules=rules, priced_roughly="head_dim" in rules)
+def test_rules_by_hand_change_no_result(rules):
+    check_layout(Tiny("llama"), tp=2, fsdp=2, rules=rules, priced_roughly="head_dim" in rules)
 
 
 @pytest.mark.parametrize(("zero", "crossings"), [(0, 1), (1, 1), (2, 8)])
 def test_gradients_cross_dp_once_a_step_below_zero_2(zero, crossings):
     job = Tiny("gpt").job(optax.sgd(0.1), dp=2, zero=zero, microbatches=8)
-    reduced = sum(c.bytes * c.count for c in compiled_step(job)[1] if c.kind != "all-gather")
+    reduced = sum(c["bytes"] * c["count"] for c in compiled_step(job).collectives if c["kind"] != "all-gather")
     gradient_bytes = 4 * job.plan.to_dict()["parameters"]
     # A tied table's two gradients are scattered apart under ZeRO 2.
     table_bytes = 4 * 64 * 32 * (zero == 2)
@@ -85,11 +85,11 @@ def test_gradients_cross_dp_once_a_step_below_zero_2(zero, crossings):
 
 def test_gathers_and_tensor_parallel_collectives_carry_the_compute_dtype():
     job = Tiny("llama", dtype="bfloat16").job(optax.sgd(0.1), dp=2, fsdp=2, tp=2, zero=1, sequence_parallel=True)
-    _, collectives = compiled_step(job)
+    collectives = compiled_step(job).collectives
     assert_planned(job.plan.to_dict(), collectives)
-    large = [c for c in collectives if c.bytes > 1024]
-    assert {c.dtype for c in large if c.kind == "all-gather" or c.axes == ("tp",)} == {"bfloat16"}
-    assert {c.dtype for c in large if c.kind != "all-gather" and c.axes != ("tp",)} == {"float32"}
+    large = [c for c in collectives if c["bytes"] > 1024]
+    assert {c["dtype"] for c in large if c["kind"] == "all-gather" or c["axes"] == ["tp"]} == {"bfloat16"}
+    assert {c["dtype"] for c in large if c["kind"] != "all-gather" and c["axes"] != ["tp"]} == {"float32"}
 
 
 def test_params_come_back_unpadded_and_still_sharded():

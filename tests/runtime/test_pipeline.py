@@ -36,8 +36,8 @@ def named(pins):
     ],
     ids=named,
 )
-def test_a_pipeline_changes_no_weight_or_gradient(tiny, pins, capfd):
-    check_layout(tiny, capfd, **pins)
+def test_a_pipeline_changes_no_weight_or_gradient(tiny, pins):
+    check_layout(tiny, **pins)
 
 
 @pytest.mark.parametrize(
@@ -53,13 +53,13 @@ def test_a_pipeline_changes_no_weight_or_gradient(tiny, pins, capfd):
     ],
     ids=named,
 )
-def test_context_parallelism_changes_no_weight_or_gradient(tiny, pins, capfd):
-    check_layout(tiny, capfd, **pins)
+def test_context_parallelism_changes_no_weight_or_gradient(tiny, pins):
+    check_layout(tiny, **pins)
 
 
-def test_gradients_cross_cp_once_a_step(capfd):
-    collectives = check_layout(Tiny("llama"), capfd, cp=2, microbatches=8)
-    assert {c.count for c in collectives if c.kind == "all-reduce"} == {1}
+def test_gradients_cross_cp_once_a_step():
+    collectives = check_layout(Tiny("llama"), cp=2, microbatches=8)
+    assert {c["count"] for c in collectives if c["kind"] == "all-reduce"} == {1}
 
 
 def own_model(layers, rows, optimizer, **pins):
@@ -96,10 +96,6 @@ def own_model(layers, rows, optimizer, **pins):
     return spmdplan.parallelize(init, loss, optimizer, batch, stages=stages, **pinned(**pins)), batch
 
 
-def lowered(job):
-    return job._program.jitted_step.lower(job._program.abstract_state, job._program.abstract_batch)
-
-
 @pytest.mark.parametrize(
     "pins", [{"pp": 16, "microbatches": 2}, {"pp": 4, "virtual_stages": 5, "microbatches": 4}], ids=named
 )
@@ -123,7 +119,7 @@ def test_an_optimizer_that_averages_over_the_stack_never_sees_an_empty_place():
 def temporary_bytes(schedule, microbatches):
     tiny = Tiny("llama", layers=4, hidden=64, ffn=256, length=64, rows=2 * microbatches)
     job = tiny.job(optax.sgd(0.1), pp=4, microbatches=microbatches, schedule=schedule)
-    return lowered(job).compile().memory_analysis().temp_size_in_bytes
+    return job._program.lowered().compile().memory_analysis().temp_size_in_bytes
 
 
 def test_temporary_memory_is_flat_in_the_microbatch_count_under_1f1b():
@@ -156,7 +152,7 @@ def test_the_program_does_not_grow_with_layers_or_microbatches(virtual_stages):
             microbatches=microbatches,
             virtual_stages=virtual_stages,
         )
-        return lowered(job).as_text().count("\n")
+        return job._program.lowered().as_text().count("\n")
 
     assert lines(80, 64) == lines(8, 8)
 
@@ -177,7 +173,7 @@ def test_the_ring_holds_what_the_plan_says_and_no_weight(remat, monkeypatch):
     sizes = {}
     for tiny in (Tiny("llama", dtype="bfloat16"), Tiny("llama", dtype="bfloat16", rows=32)):
         job = tiny.job(optax.sgd(0.1), pp=2, microbatches=4, remat=remat)
-        lowered(job)
+        job._program.lowered()
         sizes[tiny.rows] = sum(x.size * x.dtype.itemsize for x in rings[-1]) / 2
     # A weight would not grow with the rows. The plan's figure also has the batch and three streams in it.
     assert sizes[32] == pytest.approx(2 * sizes[16], rel=0.005)

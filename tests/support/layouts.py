@@ -1,9 +1,7 @@
 """One compiled step of a layout, and all that is checked on it."""
 
-import tempfile
 from collections import Counter
 from functools import cache
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 
-from spmdplan.checks.hlo import collectives_in
+from spmdplan.checks.audit import compile_and_read, traffic
 from spmdplan.checks.verify import gradient_errors
 from spmdplan.nn import LANGUAGE_MODEL_STAGES
 
@@ -28,23 +26,8 @@ def flat(tree):
     return {jax.tree_util.keystr(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def partitioned(lowered, mesh):
-    """The compiled program, and its collectives as the partitioner left them."""
-    with tempfile.TemporaryDirectory() as folder:
-        options = {
-            "xla_dump_to": folder,
-            "xla_dump_hlo_pass_re": "spmd-partition",
-            "xla_dump_emitter_re": "none",
-        }
-        compiled = lowered.compile(options)
-        texts = [path.read_text() for path in Path(folder).glob("*after_spmd-partitioning*")]
-    assert len(texts) == (mesh.size > 1)
-    return compiled, [found for text in texts for found in collectives_in(text, mesh.shape)]
-
-
 def compiled_step(job):
-    program = job._program
-    return partitioned(program.jitted_step.lower(program.abstract_state, program.abstract_batch), program.mesh)
+    return compile_and_read(job._program.lowered(), job._program.mesh)
 
 
 @cache
@@ -61,17 +44,7 @@ def reference(tiny, key_data):
     return flat(model), float(loss), flat(gradients)
 
 
-def traffic(collectives):
-    """Bytes a step by kind, axes and dtype. The partitioner writes a scatter as an all-reduce and a slice."""
-    totals = Counter()
-    for c in collectives:
-        totals[c["kind"].replace("reduce-scatter", "all-reduce"), tuple(c["axes"]), c["dtype"]] += (
-            c["bytes"] * c["count"]
-        )
-    return totals
-
-
-def check_layout(tiny, capfd, priced_roughly=False, **pins):
+def check_layout(tiny, priced_roughly=False, **pins):
     """Holds one step of a layout against one device, and against its plan. Returns the compiled collectives."""
     job = tiny.job(optax.chain(optax.clip_by_global_norm(CLIP_NORM), RECORDER), **pins)
     plan = job.plan.to_dict()
@@ -88,7 +61,7 @@ def check_layout(tiny, capfd, priced_roughly=False, **pins):
             held[shard.device] += shard.data.nbytes
         assert list(held.values()) == [plan["memory_bytes"][kind]] * plan["cluster"]["devices"]
 
-    step, collectives = compiled_step(job)
+    step, collectives, rematerializations = compiled_step(job)
     state, metrics = step(state, job._placed(tiny.batch()))
     norm = np.sqrt(sum(np.square(g, dtype=np.float64).sum() for g in gradients.values()))
     assert norm > 2 * CLIP_NORM
@@ -98,7 +71,7 @@ def check_layout(tiny, capfd, priced_roughly=False, **pins):
     errors = gradient_errors(flat(recorded), {path: g * CLIP_NORM / norm for path, g in gradients.items()})
     assert {path: error for path, error in errors.items() if not error < 1e-5} == {}
 
-    assert "rematerialization" not in capfd.readouterr().err.lower()
+    assert rematerializations == []
     if not priced_roughly:
         assert_planned(plan, collectives)
     return collectives
@@ -106,6 +79,6 @@ def check_layout(tiny, capfd, priced_roughly=False, **pins):
 
 def assert_planned(plan, collectives):
     """The plan sums the scalars of the loss and the norm in one line, where XLA has one for each leaf."""
-    planned, compiled = traffic(plan["collectives"]), traffic(vars(c) for c in collectives)
+    planned, compiled = traffic(plan["collectives"]), traffic(collectives)
     for key in planned.keys() | compiled.keys():
         assert planned[key] == pytest.approx(compiled[key], rel=0.02, abs=256), key

@@ -1,0 +1,67 @@
+"""Planned beside compiled peak memory, by a real compiler and with no hardware.
+
+python benchmarks/memory_accuracy.py tpu-v5p     # needs the tpu extra
+python benchmarks/memory_accuracy.py h100        # needs the cuda extra
+"""
+
+import sys
+from typing import Any
+
+import jax
+
+import spmdplan
+from spmdplan.report.plan import layout_text
+
+PLAIN = {"microbatches": 1, "zero": 0, "sequence_parallel": False, "remat": "none", "virtual_stages": 1}
+SP = {"sequence_parallel": True}
+
+# The preset, the sequence length, the batch, and a layout whose axes multiply to the device count.
+CASES: list[tuple[str, int, int, dict[str, Any]]] = [
+    ("llama-3.1-8b", 4096, 32, {"pp": 4, "fsdp": 4, "microbatches": 8, "remat": "full"}),
+    ("llama-3.1-8b", 4096, 128, {"pp": 4, "fsdp": 4, "microbatches": 32, "remat": "full"}),
+    ("llama-3.1-8b", 4096, 16, {"fsdp": 16, "remat": "full"}),
+    ("llama-3.1-8b", 4096, 8, {"dp": 8, "zero": 1}),
+    (
+        "llama-3.1-8b",
+        4096,
+        8,
+        {"dp": 2, "tp": 2, "cp": 2, "pp": 2, "virtual_stages": 2, "microbatches": 4, "zero": 1} | SP,
+    ),
+    ("llama-3.1-8b", 65536, 2, {"fsdp": 2, "cp": 8, "zero": 1, "remat": "selective"}),
+    ("llama-3.2-1b", 4096, 32, {"dp": 4, "microbatches": 4}),
+    ("llama-2-7b", 4096, 16, {"dp": 2, "tp": 4, "zero": 2, "microbatches": 4, "remat": "selective"}),
+    ("llama-3.1-70b", 8192, 8, {"fsdp": 8, "tp": 4, "remat": "full"} | SP),
+    ("llama-3.1-70b", 4096, 16, {"pp": 8, "tp": 4, "microbatches": 16, "remat": "selective"} | SP),
+    ("gpt2-xl", 1024, 32, {"fsdp": 4, "tp": 2}),
+    ("gpt2-xl", 1024, 64, {"dp": 2, "pp": 4, "microbatches": 8, "schedule": "gpipe", "remat": "selective"}),
+]
+
+
+def main(device: str) -> None:
+    print(
+        f"{device}, JAX {jax.__version__}\n\n| model | batch | layout | planned GiB | compiled GiB | difference | collectives |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for preset, length, rows, pins in CASES:
+        devices = 1
+        for axis in ("dp", "fsdp", "tp", "cp", "pp"):
+            devices *= pins.get(axis, 1)
+        config = {
+            "model": {"preset": preset},
+            "data": {"seq_len": length},
+            "train": {"global_batch": rows},
+            "cluster": {"device": device, "devices": devices},
+            "parallel": PLAIN | pins,
+        }
+        audit = spmdplan.audit(config).to_dict()
+        if audit["compiler"] == "cpu":
+            sys.exit(f"standing in: {audit['stand_ins'][0]}")
+        planned, compiled = (audit["memory_bytes"][side] / 2**30 for side in ("planned", "compiled"))
+        sent = audit["collective_bytes"]["planned"] / audit["collective_bytes"]["compiled"] - 1
+        cells = preset, f"{rows} x {length}", layout_text(audit["layout"]), f"{planned:.2f}", f"{compiled:.2f}"
+        failed = "" if audit["ok"] else ", audit failed"
+        print(f"| {' | '.join(cells)} | {planned / compiled - 1:+.1%} | {sent:+.1%}{failed} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,136 @@
+"""Holds a plan's memory and collectives against the compiler's. No weights are allocated."""
+
+import os
+import sys
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jax.sharding import Mesh
+
+from spmdplan.checks.hlo import collectives_in
+from spmdplan.checks.result import Result
+from spmdplan.checks.targets import Target
+from spmdplan.errors import DoesNotFitError
+from spmdplan.layout.layout import Layout
+from spmdplan.layout.mesh import build_mesh
+from spmdplan.nn.objective import Objective
+from spmdplan.report.audit import audit_text
+from spmdplan.runtime.step import Program
+
+FORMAT = 1
+# Traffic of one kind, axes and dtype is unplanned if it passes its plan by all three of these.
+_OWN_SHARE, _TOTAL_SHARE, _LEAST_BYTES = 0.1, 0.01, 4096
+
+Entry = Mapping[str, Any]  # a collective, as in a plan's document
+
+
+class Audit(Result):
+    """`to_dict()` is what `spmdplan audit --json` prints. It is true if the check passed."""
+
+    def __repr__(self) -> str:
+        return audit_text(self._document)
+
+
+class Compilation(NamedTuple):
+    executable: Any
+    collectives: list[dict[str, Any]]
+    rematerializations: list[str]
+
+
+def compile_and_read(lowered: Any, mesh: Mesh) -> Compilation:
+    """Back ends rewrite collectives past recognition, so they are read from the module as the partitioner left it."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = {
+            "xla_dump_to": folder,
+            "xla_dump_hlo_pass_re": "spmd-partition",
+            "xla_dump_emitter_re": "none",
+            "xla_disable_hlo_passes": uuid.uuid4().hex,  # no pass: it keeps any cache from answering for the compiler
+        }
+        log = Path(folder, "log")
+        with _standard_error_to(log):
+            executable = lowered.compile(options)
+        warnings = [line for line in log.read_text(errors="replace").splitlines() if "full remat" in line.lower()]
+        modules = sorted(Path(folder).glob("*.after_*spmd-partitioning.before_*.txt"))
+        assert modules or mesh.size == 1, "the compiler wrote no partitioned module"
+        found = collectives_in(modules[-1].read_text(), mesh.shape) if modules else []
+    return Compilation(executable, [vars(c) | {"axes": list(c.axes)} for c in found], warnings)
+
+
+def traffic(collectives: Iterable[Entry]) -> Counter[tuple[str, tuple[str, ...], str]]:
+    """Bytes a step by kind, axes and dtype. The partitioner writes a reduce-scatter as an all-reduce and a slice."""
+    totals: Counter[tuple[str, tuple[str, ...], str]] = Counter()
+    for collective in collectives:
+        totals[_group(collective)] += collective["bytes"] * collective["count"]
+    return totals
+
+
+def audit_plan(objective: Objective, layout: Layout, plan: Mapping[str, Any], target: Target) -> Audit:
+    stand_ins, mesh = list(target.stand_ins), build_mesh(layout.strategy, target.devices)
+    lacks_cudnn = "cudnn attention" in plan["kernels"] and not target.has_cudnn
+    if lacks_cudnn:
+        stand_ins.append("a kernel with the same buffers for cuDNN attention, which compiles only on a GPU")
+    program = Program(objective, layout, mesh, attention="stand_in" if lacks_cudnn else None)
+    try:
+        compilation = compile_and_read(program.lowered(), mesh)
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise DoesNotFitError(f"the compiler finds that the step does not fit: {str(error).splitlines()[0]}") from None
+
+    memory = compilation.executable.memory_analysis()
+    on_cpu = memory.argument_size_in_bytes + memory.temp_size_in_bytes  # its own peak counts only the arguments
+    peak = on_cpu if target.compiler == "cpu" else memory.peak_memory_in_bytes
+    planned, compiled = traffic(plan["collectives"]), traffic(compilation.collectives)
+    large = max(_TOTAL_SHARE * planned.total(), _LEAST_BYTES)
+    over = {key for key, size in compiled.items() if size - planned[key] > max(_OWN_SHARE * planned[key], large)}
+    collectives = sorted(compilation.collectives, key=lambda c: -c["bytes"] * c["count"])
+    unplanned = [collective for collective in collectives if _group(collective) in over]
+    capacity = plan["memory_bytes"]["capacity"]
+    return Audit(
+        {
+            "format": FORMAT,
+            "ok": not unplanned and not compilation.rematerializations and peak <= capacity,
+            "compiler": target.compiler,
+            "stand_ins": stand_ins,
+            "layout": plan["layout"],
+            "memory_bytes": {"planned": plan["memory_bytes"]["peak"], "compiled": peak, "capacity": capacity},
+            "collective_bytes": {"planned": planned.total(), "compiled": compiled.total()},
+            "traffic": [
+                {
+                    "kind": key[0],
+                    "axes": list(key[1]),
+                    "dtype": key[2],
+                    "planned": planned[key],
+                    "compiled": compiled[key],
+                }
+                for key, _ in (planned | compiled).most_common()
+            ],
+            "collectives": collectives,
+            "unplanned": unplanned,
+            "rematerializations": compilation.rematerializations,
+        }
+    )
+
+
+def _group(collective: Entry) -> tuple[str, tuple[str, ...], str]:
+    kind = "reduction" if "reduce" in collective["kind"] else collective["kind"]
+    return kind, tuple(collective["axes"]), collective["dtype"]
+
+
+@contextmanager
+def _standard_error_to(path: Path) -> Iterator[None]:
+    """XLA reports an involuntary rematerialization nowhere but on descriptor 2."""
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with path.open("wb") as file:
+            os.dup2(file.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)

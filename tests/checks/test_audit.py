@@ -1,0 +1,84 @@
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import spmdplan
+from spmdplan.checks.audit import compile_and_read
+from spmdplan.checks.targets import _is_installed
+from spmdplan.nn.axes import Sharded, current_mode
+from support.tiny import ROOT, config
+
+TABLES = config(model={"layers": 1}, cluster={"devices": 4}, parallel={"fsdp": 2, "tp": 2, "sequence_parallel": False})
+
+
+def test_a_sound_layout_passes_with_each_collective_traced_to_a_line():
+    audit = spmdplan.audit(TABLES).to_dict()
+    assert (audit["ok"], audit["compiler"], audit["unplanned"], audit["stand_ins"]) == (True, "cpu", [], [])
+    assert audit["collective_bytes"]["planned"] == pytest.approx(audit["collective_bytes"]["compiled"], rel=0.01)
+    assert any("nn/linear.py:" in collective["source"] for collective in audit["collectives"])
+
+
+def test_a_planted_bad_sharding_fails_and_is_traced_to_its_line(monkeypatch):
+    combine = spmdplan.nn.combine
+
+    def gathering(x, weight):
+        if isinstance(mode := current_mode(), Sharded):
+            x = jax.lax.with_sharding_constraint(x, NamedSharding(mode.mesh, P()))
+        return combine(x, weight)
+
+    monkeypatch.setattr(spmdplan.nn, "combine", gathering)
+    audit = spmdplan.audit(TABLES)
+    assert not audit.ok
+    assert {collective["kind"] for collective in audit.to_dict()["unplanned"]} == {"all-gather"}
+    assert "pass their plan" in str(audit)
+
+
+def test_an_involuntary_rematerialization_is_caught():
+    mesh = Mesh(np.array(jax.devices()[:12]).reshape(2, 2, 3), ("a", "b", "c"))
+    before, after = NamedSharding(mesh, P("a", "b", "c")), NamedSharding(mesh, P(("c", "b"), None, "a"))
+    x = jax.ShapeDtypeStruct((12, 12, 12), jnp.float32, sharding=before)
+    assert compile_and_read(jax.jit(jnp.sin, out_shardings=after).lower(x), mesh).rematerializations
+
+
+def test_a_missing_compiler_is_stood_in_for_and_a_peak_that_does_not_fit_fails(monkeypatch):
+    monkeypatch.setattr("spmdplan.checks.targets._is_installed", lambda extra: False)
+    audit = spmdplan.audit(config(model={"layers": 1}, cluster={"device": "tpu-v5p", "memory_gib": 1e-5}))
+    assert not audit.ok
+    assert 'pip install ".[tpu]"' in str(audit) and "The compiled peak is more than" in str(audit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("device", "compiler"), [("tpu-v5p", "tpu"), ("h100", "cuda")])
+def test_the_fused_kernels_compile_inside_a_pipeline_for_absent_hardware(device, compiler):
+    if not _is_installed(compiler):
+        pytest.skip(f"needs the {compiler} extra")
+    settings = [
+        f"cluster.device={device}",
+        "cluster.devices=16",
+        "parallel.cp=2",
+        "model.hidden=512",
+        "data.seq_len=512",
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "spmdplan",
+        "audit",
+        "--json",
+        "--config",
+        ROOT / "configs/gpt-dp2-tp2-pp2-bf16.toml",
+    ]
+    clean = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    done = subprocess.run(
+        [*command, *(f"--set={setting}" for setting in settings)], capture_output=True, text=True, env=clean
+    )
+    audit = json.loads(done.stdout)
+    assert (audit["ok"], audit["compiler"]) == (True, compiler)
