@@ -38,9 +38,8 @@ CASES: list[tuple[str, int, int, dict[str, Any]]] = [
 
 
 def main(device: str) -> None:
-    print(
-        f"{device}, JAX {jax.__version__}\n\n| model | batch | layout | planned GiB | compiled GiB | difference | collectives |"
-    )
+    print(f"{device}, JAX {jax.__version__}\n")
+    print("| model | batch | layout | planned GiB | compiled GiB | difference | collectives |")
     print("|---|---|---|---|---|---|---|")
     for preset, length, rows, pins in CASES:
         devices = 1

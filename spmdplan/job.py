@@ -12,10 +12,11 @@ from spmdplan.checks.targets import Target, absent_target
 from spmdplan.checks.verify import Verification, verify_program
 from spmdplan.config.cluster import attached_devices, resolve_cluster
 from spmdplan.config.schema import ClusterTable, Pins
-from spmdplan.errors import InputError
+from spmdplan.errors import DoesNotFitError, InputError
 from spmdplan.layout.mesh import build_mesh
 from spmdplan.nn.objective import Objective
 from spmdplan.planner.plan import layout_of, make_plan, require_fit
+from spmdplan.report.units import size
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
 
@@ -39,6 +40,12 @@ class Job:
     def init(self, key: jax.Array) -> State:
         """The state, made already sharded. Its parameters are those of `init(key)`, on any layout."""
         require_fit(self.plan)
+        pool = (self._program.mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit")
+        if pool and (peak := self.plan.to_dict()["memory_bytes"]["peak"]) > pool:
+            raise DoesNotFitError(
+                f"the plan needs {size(peak)} on a device, but JAX has started with a pool of {size(pool)}; "
+                'restart with XLA_CLIENT_MEM_FRACTION=0.92, or plan for this pool with cluster.device = "auto"'
+            )
         if not isinstance(key, jax.Array | np.ndarray):
             raise InputError(f"init takes a random key, such as jax.random.key(0), not {key!r}")
         return self._program.init(
@@ -60,6 +67,8 @@ class Job:
 
     def verify(self, batch: Any = None) -> Verification:
         """Compares every gradient with one device's, on this batch or else on the one given to `parallelize`."""
+        if narrow := layout_of(self.plan).narrow_dtypes:
+            raise InputError(f"verify compares in float32, and this model computes in {narrow[0]}; build it in float32")
         rng = np.random.default_rng(0)
 
         def filled(leaf: Any) -> Any:

@@ -7,7 +7,15 @@ import jax
 from spmdplan.config.schema import ClusterTable
 from spmdplan.errors import InputError
 from spmdplan.layout.cluster import GIB, Cluster, Hardware, find_hardware, known_hardware, recognise
-from spmdplan.layout.mesh import MAX_SIMULATED_DEVICES, Device, claim_gpu_pool, cpu_devices, request_cpu_devices
+from spmdplan.layout.mesh import (
+    MAX_SIMULATED_DEVICES,
+    Device,
+    chosen_gpu_pool,
+    claim_gpu_pool,
+    cpu_devices,
+    kernel_platform,
+    request_cpu_devices,
+)
 
 _STAND_INS = {"gpu": "a100", "tpu": "tpu-v6e"}
 
@@ -21,6 +29,8 @@ def resolve_cluster(table: ClusterTable) -> Cluster:
     else:
         count = table.devices
     changes = table.model_dump(include={"devices_per_node", "network_gbit", "memory_gib"}, exclude_none=True)
+    if hardware.platform == "gpu" and _named(table) and (fraction := chosen_gpu_pool()):
+        changes["pool_fraction"] = fraction
     return Cluster(hardware.model_copy(update=changes), count)
 
 
@@ -75,7 +85,8 @@ def _hardware_of(device: Device) -> Hardware:
     hardware = known_hardware()["cpu"] if device.platform == "cpu" else recognise(device.device_kind)
     if hardware is None:
         stand_in = known_hardware()[_STAND_INS.get(device.platform, "a100")]
-        hardware = stand_in.model_copy(update={"name": f"{device.device_kind}, priced as {stand_in.name}"})
+        name, is_fused = f"{device.device_kind}, priced as {stand_in.name}", kernel_platform(device) == device.platform
+        hardware = stand_in.model_copy(update={"name": name, "fused_attention": is_fused})
     if pool_bytes := (device.memory_stats() or {}).get("bytes_limit"):
         hardware = hardware.model_copy(update={"memory_gib": pool_bytes / GIB / hardware.pool_fraction})
     return hardware

@@ -19,7 +19,7 @@ class Windows:
 
     def __init__(self, files: Sequence[TokenFile], length: int, vocab: int) -> None:
         self._files, self._length, self._vocab = files, length, vocab
-        self._starts = [0, *itertools.accumulate(len(file.tokens) for file in files)]
+        self._starts = [0, *itertools.accumulate(file.length for file in files)]
         if (total := self._starts[-1]) <= length:
             name = files[0].name + (f" with {len(files) - 1} more" if len(files) > 1 else "")
             fix = f"use data.seq_len = {total - 1} or less, or more data" if total > 1 else "use more data"
@@ -27,7 +27,7 @@ class Windows:
                 f"{name} is too short: {total} tokens, where data.seq_len = {length} needs {length + 1}; {fix}"
             )
         for file in files:
-            self._read(file, 0, len(file.tokens) if file.is_text else max(CHECKED_PREFIX // len(files), 4096))
+            self._read(file, 0, file.length if file.text else max(CHECKED_PREFIX // len(files), 4096))
 
     def __len__(self) -> int:
         return (self._starts[-1] - 1) // self._length
@@ -43,11 +43,11 @@ class Windows:
 
     def _read(self, file: TokenFile, start: int, stop: int) -> np.ndarray:
         """On a device an id that is out of range never raises, so every read is checked here."""
-        ids = np.asarray(file.tokens[start:stop])
+        ids = file.read(start, stop)
         if len(ids) and (largest := int(ids.max())) >= self._vocab:
             raise InputError(
                 f"{file.name}: token id {largest} at position {start + int(ids.argmax())} is beyond "
-                f"model.vocab = {self._vocab}; use at least {256 if file.is_text else largest + 1}"
+                f"model.vocab = {self._vocab}; use at least {256 if file.text else largest + 1}"
             )
         return ids
 

@@ -11,7 +11,7 @@ import numpy as np
 from spmdplan.data.text import decode
 from spmdplan.errors import InputError, suggest
 
-MAX_TEXT_BYTES = 2**31  # text is read into memory; token files are mapped
+MAX_TEXT_BYTES = 2**31  # text is read into memory; token files are read in place
 _TOKEN_SUFFIXES = (".bin", ".u16")
 # Read as bare tokens or as text, any of these would train on its own markup without a complaint.
 _OTHER_SUFFIXES = (
@@ -40,8 +40,25 @@ _SUPPORTED = "use UTF-8 text, or bare uint16 tokens in a .bin file"
 @dataclass(frozen=True)
 class TokenFile:
     name: str
-    tokens: np.ndarray
-    is_text: bool
+    length: int
+    text: bytes | None = None
+
+    @classmethod
+    def of_text(cls, name: str, text: bytes) -> "TokenFile":
+        return cls(name, len(text), text)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """A token file is opened for each read, so that any number of them stays within the limit on open files."""
+        if self.text is not None:
+            return np.frombuffer(self.text, np.uint8)[start:stop]
+        count = min(stop, self.length) - start
+        try:
+            ids = np.fromfile(self.name, "<u2", count, offset=2 * start)
+        except OSError as error:
+            raise InputError(f"data.path: cannot read {self.name}: {error.strerror}") from None
+        if len(ids) != count:
+            raise InputError(f"data.path: {self.name} has been cut short since the run started")
+        return ids
 
 
 def open_files(patterns: Sequence[str]) -> list[TokenFile]:
@@ -49,7 +66,7 @@ def open_files(patterns: Sequence[str]) -> list[TokenFile]:
         files = [_open(path) for pattern in patterns for path in _expand(os.path.expanduser(pattern))]
     except OSError as error:
         raise InputError(f"data.path: cannot read {error.filename}: {error.strerror}") from None
-    if len(kinds := {file.is_text: file.name for file in files}) > 1:
+    if len(kinds := {file.text is not None: file.name for file in files}) > 1:
         raise InputError(f"data.path mixes text ({kinds[True]}) with token ids ({kinds[False]}); name only one kind")
     return files
 
@@ -82,14 +99,14 @@ def _open(path: Path) -> TokenFile:
         raise InputError(f"data.path: {path}: {suffix} files are not supported; {_SUPPORTED}")
     if suffix in _TOKEN_SUFFIXES:
         _check_bare_uint16(path, size)
-        return TokenFile(str(path), np.memmap(path, "<u2", "r") if size else np.zeros(0, "<u2"), False)
+        return TokenFile(str(path), size // 2)
     if size > MAX_TEXT_BYTES:
         raise InputError(f"data.path: {path} is over the limit of 2 GiB for text; turn it into a .bin of uint16 tokens")
     try:
         text = decode(path.read_bytes(), str(path))
     except InputError as error:
         raise InputError(f"data.path: {error}, or name a file of uint16 tokens .bin") from None
-    return TokenFile(str(path), np.frombuffer(text.encode(), np.uint8), True)
+    return TokenFile.of_text(str(path), text.encode())
 
 
 def _check_bare_uint16(path: Path, size: int) -> None:

@@ -1,5 +1,6 @@
 """From a jaxpr, with its nested calls and loops, to one list of operations."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -29,8 +30,13 @@ def tensor_of(aval: Any) -> Tensor:
 
 def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1) -> list[Tensor]:
     """Appends the jaxpr's operations, and returns its outputs. A loop's body appears once, with its count."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)  # closed or not; from JAX 0.12 the two are one class
+    constants, jaxpr = (
+        getattr(jaxpr, "consts", ()),
+        getattr(jaxpr, "jaxpr", jaxpr),
+    )  # closed or not; from JAX 0.12 the two are one class
     tensors = {var: tensor_of(var.aval) for var in jaxpr.constvars} | dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, constant in zip(jaxpr.constvars, constants):
+        tensors[var].digest = _digest(constant)
 
     def read(atom: Any) -> Tensor:
         if not isinstance(atom, Literal):
@@ -38,6 +44,8 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
         tensor = tensor_of(atom.aval)
         if not tensor.shape and np.asarray(atom.val).dtype.kind in "biuf":
             tensor.value = float(atom.val)
+        else:
+            tensor.digest = _digest(atom.val)
         return tensor
 
     for equation in jaxpr.eqns:
@@ -57,6 +65,10 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
                 results[0].value = arguments[0].value
         tensors.update(zip(equation.outvars, results))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _digest(constant: Any) -> int | None:
+    return None if isinstance(constant, jax.Array) else zlib.crc32(np.asarray(constant).tobytes())
 
 
 def _scan(body: Any, length: int, arguments: list[Tensor], results: list[Tensor], ops: list[Op], count: int) -> None:

@@ -1,77 +1,94 @@
 """Whether a batch can be cut along a dimension, and the parts' gradients added, with no change in the result.
 
-It can if no operation mixes the dimension's entries or depends on their index, except for sums on the way to
-the loss, after which all is linear. What is not shown to be so is taken to be coupled.
+It can if no operation mixes the dimension's entries or depends on their index or number, except for sums on the
+way to the loss, after which all is linear. One trace cannot tell a constant from a function of the size, so two
+at different sizes are compared. What is not shown to be independent is taken to be coupled.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from spmdplan.graph.flatten import needed
 from spmdplan.graph.ops import Op, Segment, Tensor
-
-Factors = tuple[float, ...]  # a value as a combination of sums over the dimension: what multiplies each
-_OFFSET = math.inf  # stands for a term that is no such sum, such as a regulariser
 
 
 class Coupling(Exception):
     """Carries the reason."""
 
 
+class _Term(NamedTuple):
+    is_sum: bool  # over the dimension; otherwise it is the same in every part, as a regulariser is
+    factor: float
+
+
 @dataclass(frozen=True)
-class Scaling:
-    """How a loss's sum and weight are made from sums over a dimension."""
+class _Reading:
+    """One segment's forward pass at one size."""
 
-    sum: Factors = ()
-    weight: Factors = ()
-    constant_weight: float | None = None
+    entries: int
+    outline: list[object]  # all that happens before the sums, with its constants
+    sum: list[_Term]
+    weight: list[_Term]
+    constant_weight: float | None
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether both are bare sums, which add up whatever the sizes of the parts."""
-        return bool(self.sum and self.weight) and set(self.sum + self.weight) <= {1.0, -1.0}
-
-    def is_like(self, doubled: "Scaling") -> bool:
-        """Whether the loss at twice the size is the same weighted mean, and so the mean of its halves."""
-        if self.constant_weight and doubled.constant_weight:
-            growth = doubled.constant_weight / self.constant_weight / 2
-            offset_allowed = doubled.constant_weight == self.constant_weight
-        elif self.weight and doubled.weight and self.weight[0] and _OFFSET not in self.weight:
-            growth, offset_allowed = doubled.weight[0] / self.weight[0], False
-        else:
-            return False
-        mine, theirs = self.sum + self.weight, doubled.sum + doubled.weight
-        return len(mine) == len(theirs) and all(
-            offset_allowed if a == _OFFSET else math.isclose(a * growth, b, rel_tol=1e-6) for a, b in zip(mine, theirs)
-        )
+    def relative_terms(self) -> list[_Term]:
+        """The loss's terms as shares of its weight. If no size changes them, the whole is the mean of its parts."""
+        if self.constant_weight:
+            return [_Term(is_sum, f * (self.entries if is_sum else 1) / self.constant_weight) for is_sum, f in self.sum]
+        if self.weight and all(term.is_sum for term in self.sum + self.weight):
+            return [_Term(True, term.factor / self.weight[0].factor) for term in self.sum + self.weight]
+        raise Coupling("the loss's sum and weight are not both sums over the batch")
 
 
-def scaling_of(segment: Segment, name: str) -> Scaling:
-    """Raises `Coupling` where the segment's forward pass ties the entries of `name` together."""
-    results = segment.loss or segment.streams[:1]
+def check_apart(segments: Sequence[Segment], name: str) -> None:
+    """Raises `Coupling` where a forward pass ties the entries of `name` together."""
+    for segment in segments:
+        _read(segment, name)
+
+
+def check_alike(segments: Sequence[Segment], resized: Sequence[Segment], name: str) -> None:
+    """Raises `Coupling` unless the same model at another size of `name` is the same mean of the same work."""
+    for pair in zip(segments, resized, strict=True):
+        mine, theirs = (_read(segment, name) for segment in pair)
+        if mine.outline != theirs.outline:
+            raise Coupling(f"the {pair[0].name} computes with the size of {name}")
+        if pair[0].loss:
+            terms = mine.relative_terms(), theirs.relative_terms()
+            if len(terms[0]) != len(terms[1]) or not all(
+                a.is_sum == b.is_sum and math.isclose(a.factor, b.factor, rel_tol=1e-6) for a, b in zip(*terms)
+            ):
+                raise Coupling("the loss is not seen to be a mean")
+
+
+def _read(segment: Segment, name: str) -> _Reading:
     made = {*segment.batch, *segment.keys, *segment.streams}
     entries = min(size for t in segment.batch for own, size in zip(t.names, t.shape) if own == name)
-    sums: dict[Tensor, Factors] = {}
-    for op in needed(segment.forward, results):
-        _check_apart(op, name, entries)
+    sums: dict[Tensor, list[_Term]] = {}
+    outline: list[object] = []
+    for op in needed(segment.forward, segment.loss or segment.streams[:1]):
+        _check_op(op, name, entries)
         if any(name in tensor.names and tensor not in made for tensor in op.inputs):
             raise Coupling(f"a parameter or constant has an entry for each of {name}")
         made.update(op.outputs)
         if sums.keys() & op.inputs:
             sums[op.outputs[0]] = _carried(op, sums, name)
-        elif name in op.names.values():
-            for output in op.outputs:
-                if name not in output.names:
-                    if op.primitive not in ("reduce_sum", "dot_general") and not op.kernel:
-                        raise Coupling(f"{op.primitive} reduces over {name}")
-                    sums[output] = (1.0,)
+            continue
+        if op.outputs[0].value is None:  # else it only passes a literal on, which is seen where it is used
+            outline.append((op.primitive, [(repr(tensor.value), tensor.digest) for tensor in op.inputs]))
+        for output in op.outputs:
+            if name in op.names.values() and name not in output.names:
+                if op.primitive not in ("reduce_sum", "dot_general") and not op.kernel:
+                    raise Coupling(f"{op.primitive} reduces over {name}")
+                sums[output] = [_Term(True, 1)]
     if not segment.loss:
-        return Scaling()
+        return _Reading(entries, outline, [], [], None)
     total, weight = segment.loss
-    return Scaling(sums.get(total, (_OFFSET,)), sums.get(weight, ()), weight.value)
+    return _Reading(entries, outline, _terms(total, sums), _terms(weight, sums), weight.value)
 
 
-def _check_apart(op: Op, name: str, entries: int) -> None:
+def _check_op(op: Op, name: str, entries: int) -> None:
     labels = [label for label, own in op.names.items() if own == name]
     if name in op.unsplittable() or len(labels) > 1:
         raise Coupling(f"{op.primitive} mixes the entries of {name}")
@@ -82,16 +99,20 @@ def _check_apart(op: Op, name: str, entries: int) -> None:
         raise Coupling(f"{op.primitive} groups the entries of {name}")
 
 
-def _carried(op: Op, sums: dict[Tensor, Factors], name: str) -> Factors:
-    """The factors after an operation that takes a sum over the dimension."""
+def _terms(tensor: Tensor, sums: dict[Tensor, list[_Term]]) -> list[_Term]:
+    return sums.get(tensor, [] if tensor.value == 0 else [_Term(False, tensor.value or 1)])
+
+
+def _carried(op: Op, sums: dict[Tensor, list[_Term]], name: str) -> list[_Term]:
+    """The terms after an operation that takes a sum over the dimension."""
     if all(name not in output.names for output in op.outputs):
         first, last = op.inputs[0], op.inputs[-1]
         if op.primitive in ("add", "add_any", "sub"):
-            return tuple(f for tensor in op.inputs for f in sums.get(tensor, () if tensor.value == 0 else (_OFFSET,)))
+            return _terms(first, sums) + _terms(last, sums)
         if op.primitive == "mul" and (constant := first.value or last.value):
-            return tuple(f if f == _OFFSET else f * constant for f in sums[last if first.value else first])
+            return [_Term(is_sum, factor * constant) for is_sum, factor in sums[last if first.value else first]]
         if op.primitive == "div" and last.value:
-            return tuple(f if f == _OFFSET else f / last.value for f in sums[first])
+            return [_Term(is_sum, factor / last.value) for is_sum, factor in sums[first]]
         is_cast = op.primitive == "convert_element_type" and "float" in op.outputs[0].dtype
         if is_cast or op.primitive in ("neg", "reduce_sum") or (op.kind == "view" and len(op.inputs) == 1):
             return sums[first]

@@ -21,6 +21,7 @@ class Tensor:
     itemsize: int
     names: Names = ()  # filled in by completion; a dimension of size 1 has none
     value: float | None = None  # of a literal
+    digest: int | None = None  # of the contents of a constant array on the host
 
 
 @dataclass(eq=False)

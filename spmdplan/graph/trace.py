@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from spmdplan.errors import InputError
 from spmdplan.graph.complete import Classes
 from spmdplan.graph.flatten import flatten, needed, tensor_of
-from spmdplan.graph.independence import Coupling, Scaling, scaling_of
+from spmdplan.graph.independence import Coupling, check_alike, check_apart
 from spmdplan.graph.ops import Op, Segment, Tensor
 from spmdplan.layout.layout import Remat
 from spmdplan.layout.rules import BATCH
@@ -31,7 +31,7 @@ class Graph:
     """The whole batch's program. A block is traced once for each remat policy, so depth costs nothing."""
 
     def __init__(self, objective: Objective, platform: str, remat: Remat = "none") -> None:
-        self.objective, self._platform = objective, platform
+        self.objective, self._platform, self._first_remat = objective, platform, remat
         self._classes = Classes()
         self.parameters = {path: tensor_of(shape) for path, shape in objective.shapes.items()}
         self.batch = [tensor_of(leaf) for leaf in jax.tree.leaves(objective.batch)]
@@ -98,39 +98,28 @@ class Graph:
         return {path: next(iter(seen)) if seen in narrow else own[path] for path, seen in read.items()}
 
     @cached_property
-    def uses_float16(self) -> bool:
-        return any(t.dtype == "float16" for segment in self.segments for op in segment.backward for t in op.outputs)
+    def narrow_dtypes(self) -> tuple[str, ...]:
+        used = {t.dtype for segment in self.segments for op in segment.backward for t in op.outputs}
+        return tuple(sorted(used & {"bfloat16", "float16"}))
 
     def _check_independent(self, name: str) -> None:
         if not any(name in tensor.names for tensor in self.batch):
             raise Coupling(f"no dimension of the batch with more than one entry is named {name}")
         if self.stream is None and any(self.head.keys[0] in op.inputs for op in self.head.forward):
             raise Coupling("the loss draws random numbers for the batch as a whole")
-        for segment in self.segments[:-1]:
-            scaling_of(segment, name)
-        scaling = scaling_of(self.head, name)
-        if not scaling.is_plain and not scaling.is_like(self._resized_scaling(name)):
-            raise Coupling("the loss is not seen to be a mean")
+        check_apart(self.segments, name)
 
-    def _resized_scaling(self, name: str) -> Scaling:
-        """One trace cannot tell a mean from a sum times a constant. A second, at twice the size, can."""
-
-        def doubled(tensor: Tensor) -> jax.ShapeDtypeStruct:
-            shape = tuple(size * (1 + (own == name)) for size, own in zip(tensor.shape, tensor.names))
+        def resized(tensor: Tensor) -> jax.ShapeDtypeStruct:
+            """Smaller where it can be, as the parts will be."""
+            other = [size // 2 if size % 2 == 0 and size > 2 else 2 * size for size in tensor.shape]
+            shape = [new if own == name else size for size, new, own in zip(tensor.shape, other, tensor.names)]
             return jax.ShapeDtypeStruct(shape, tensor.dtype)
 
         try:
-            batch = jax.tree.unflatten(jax.tree.structure(self.objective.batch), map(doubled, self.batch))
-            segment = self._trace_loss(batch, doubled(self.stream) if self.stream else None)
-        except (TypeError, ValueError):
-            raise Coupling("the loss takes only one size of batch") from None
-        classes = Classes()
-        for tensor, model in zip(segment.batch + segment.streams, self.head.batch + self.head.streams):
-            classes.give(tensor, tuple(own if own == name else None for own in model.names), "the batch")
-        for op in segment.ops:
-            classes.add(op)
-        classes.finish()
-        return scaling_of(segment, name)
+            other = Graph(self.objective.with_batch(map(resized, self.batch)), self._platform, self._first_remat)
+        except (TypeError, ValueError, AssertionError):
+            raise Coupling(f"the model takes only one size of {name}") from None
+        check_alike(self.segments, other.segments, name)
 
     def _trace_block(self, remat: Remat) -> Segment:
         shapes = self.objective.shapes

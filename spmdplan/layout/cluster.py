@@ -28,6 +28,7 @@ class Hardware(BaseModel):
     platform: Literal["cpu", "gpu", "tpu"]
     device_kinds: tuple[str, ...] = ()
     architecture: str | None = None
+    fused_attention: bool = True
     half_tflops: Positive
     float32_tflops: Positive
     matmul_efficiency: Share

@@ -49,10 +49,9 @@ class Strategy:
         """The axes over which ZeRO shards the master weights and moments."""
         return self.active("dp", "cp") if self.zero else ()
 
-    @property
-    def defers_reduction(self) -> bool:
+    def keeps_own_sums(self, replica_axes: Axes) -> bool:
         """Whether replicas keep their own gradient sums until the step's last microbatch is done."""
-        return self.zero < 2 and (self.microbatches > 1 or self.pp > 1)
+        return bool(replica_axes) and self.zero < 2 and (self.microbatches > 1 or self.pp > 1)
 
 
 @dataclass(frozen=True)
@@ -86,4 +85,8 @@ class Layout:
     stream_dimensions: Names  # of what one block hands the next
     embed_reads: tuple[str, ...]  # the parameters that a staged model's embedding uses
     head_reads: tuple[str, ...]
-    loss_scaling: bool
+    narrow_dtypes: tuple[str, ...]  # the 16-bit floats in which the backward pass computes
+
+    @property
+    def loss_scaling(self) -> bool:
+        return "float16" in self.narrow_dtypes

@@ -54,10 +54,28 @@ def _set_cpu_devices(count: int) -> bool:
     return True
 
 
+def chosen_gpu_pool() -> float | None:
+    """The share of a card that the environment gives JAX's pool, if it says."""
+    for variable in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        if text := os.environ.get(variable):
+            if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+                raise InputError(f"{variable}={text} is not a share of a card; use one such as 0.9")
+            return float(text)
+    return None
+
+
 def claim_gpu_pool(fraction: float) -> None:
     """Raises JAX's pool from its default 75% of a card, unless the user has chosen a share."""
-    if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
+    if chosen_gpu_pool() is None:
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(fraction)
+
+
+def kernel_platform(device: Device) -> str:
+    """Whose kernels a device runs. A GPU that is not NVIDIA's, or is older than Ampere, runs the plain ones."""
+    if device.platform != "gpu":
+        return device.platform
+    capability = re.fullmatch(r"(\d+)\.\d+", str(getattr(device, "compute_capability", "")))
+    return "gpu" if capability and int(capability[1]) >= 8 else "cpu"
 
 
 def build_mesh(strategy: Strategy, devices: Sequence[Device]) -> Mesh:

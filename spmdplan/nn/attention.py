@@ -1,5 +1,6 @@
 """Causal attention, split by head. Under cp, an all-to-all trades a part of the row for a part of the heads."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -71,7 +72,7 @@ def _sharded(mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Arr
 def _work(kernel: str, group: int, itemsize: int, backward: bool, sizes: Mapping[str, int], cp: int) -> Work:
     rows, length, head_dim = sizes["b"], sizes["l"] * cp, sizes["d"]
     heads = ceil_div(sizes["h"], cp)
-    kv_heads = heads // int(np.gcd(heads, np.gcd(sizes["h"], group)))
+    kv_heads = _kv_heads_read(sizes["h"], math.gcd(sizes["h"], group), cp).shape[1]
     forward_flops = 2 * rows * heads * length**2 * head_dim  # two matmuls, over half of the scores
     blocked = kernel == "blockwise"
     q_bytes, kv_bytes = (rows * length * count * head_dim * itemsize for count in (heads, kv_heads))

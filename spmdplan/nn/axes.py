@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from spmdplan.errors import InputError
-from spmdplan.layout.mesh import partition_spec, sharding
+from spmdplan.layout.mesh import kernel_platform, partition_spec, sharding
 from spmdplan.layout.rules import (
     BATCH,
     LENGTH,
@@ -53,7 +53,7 @@ class Sharded:
 
     @property
     def platform(self) -> str:
-        return str(self.mesh.devices.flat[0].platform)
+        return kernel_platform(self.mesh.devices.flat[0])
 
     @property
     def cp(self) -> int:

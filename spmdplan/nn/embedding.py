@@ -16,12 +16,13 @@ _SCATTER = Kernel("embedding", "ble,bl->ve", lambda sizes, cp: Work())
 
 
 def embed(table: nnx.Param, ids: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """The table's entries for `[batch, length]` ids. No id is checked: do that on the host."""
-    mode, names = current_mode(), names_of(table)
-    if mode is None:
-        return table.get_value()[ids].astype(dtype)
-    found = _lookup(mode, names, jnp.dtype(dtype), table.get_value(), noted(ids, *ROWS))
-    return named(found, *ROWS, names[1])
+    """The table's entries for `[batch, length]` ids. One outside the table gives NaN, since a device cannot raise."""
+    mode, names, value, ids = current_mode(), names_of(table), table.get_value(), noted(ids.astype(jnp.int32), *ROWS)
+    found = value[ids].astype(dtype) if mode is None else _lookup(mode, names, jnp.dtype(dtype), value, ids)
+    is_known = (ids >= 0) & (ids < len(value))
+    return named(
+        named(found, *ROWS, names[1]) + jnp.where(is_known, 0, jnp.nan).astype(dtype)[..., None], *ROWS, names[1]
+    )
 
 
 def _specs(mode: Sharded, names: Names) -> tuple[Spec, Spec]:
@@ -31,7 +32,7 @@ def _specs(mode: Sharded, names: Names) -> tuple[Spec, Spec]:
 
 def _local_ids(ids: jax.Array, table_spec: Spec, entries: int) -> jax.Array:
     """Ids within this device's piece of the table. Those of other pieces point past its end."""
-    ids = ids.astype(jnp.int32) - shard_offset(table_spec[0], entries)
+    ids = ids - shard_offset(table_spec[0], entries)
     return jnp.where(ids < 0, entries, ids)
 
 

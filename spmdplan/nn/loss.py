@@ -33,8 +33,14 @@ def logits(x: jax.Array, table: nnx.Param) -> jax.Array:
 
 
 def cross_entropy(x: jax.Array, table: nnx.Param, targets: jax.Array, mask: jax.Array | None = None) -> Weighted:
-    """The loss of `logits(x, table)` on `[batch, length]` targets. `mask` weighs each from 0 to 1."""
-    mask = noted(jnp.ones(targets.shape, jnp.float32) if mask is None else mask.astype(jnp.float32), *ROWS)
+    """The loss of `logits(x, table)` on `[batch, length]` targets. `mask` weighs each from 0 to 1.
+
+    A negative target does not count. One beyond the table makes the loss NaN, since a device cannot raise.
+    """
+    vocab, targets = len(table.get_value()), targets.astype(jnp.int32)
+    mask = jnp.where(targets < 0, 0, jnp.float32(1) if mask is None else mask.astype(jnp.float32))
+    mask = noted(jax.lax.stop_gradient(jnp.where((targets >= vocab) & (mask != 0), jnp.nan, mask)), *ROWS)
+    targets = jnp.clip(targets, 0, vocab - 1)
     mode = current_mode()
     if mode is None:
         picked = jnp.take_along_axis(jax.nn.log_softmax(logits(x, table)), targets[..., None], -1)[..., 0]

@@ -1,6 +1,7 @@
 """What is to be trained, in the one form that the planner traces and the runtime runs."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -31,6 +32,11 @@ class Objective:
         batch: Any,
         stages: Stages | None,
     ) -> None:
+        if stages is not None and loss != stages.loss:
+            raise InputError(
+                "with `stages`, it is they that are trained, and anything else in `loss` would be lost; "
+                "pass stages.loss as the loss, and put any other term in stages.head"
+            )
         self._init, self.loss, self.optimizer, self.stages = init, loss, optimizer, stages
         self.batch = _abstract_batch(batch)
         self.rows: int = jax.tree.leaves(self.batch)[0].shape[0]
@@ -68,6 +74,12 @@ class Objective:
         if None in found or len(depths) != 1 or depths == {()}:
             raise InputError("stages.layers must pick parameters that all have the layer as their first dimension")
         return paths
+
+    def with_batch(self, leaves: Iterable[jax.ShapeDtypeStruct]) -> "Objective":
+        other = copy.copy(self)
+        other.batch = jax.tree.unflatten(jax.tree.structure(self.batch), leaves)
+        other.rows = jax.tree.leaves(other.batch)[0].shape[0]
+        return other
 
     def initial(self, key: jax.Array) -> Weights:
         return self.flat(self._initial_tree(key))
@@ -127,7 +139,7 @@ def as_weighted(result: Any, mean_weight: float = 1) -> Weighted:
     )
     if np.shape(total) or np.shape(weight):
         raise InputError(f"the loss has shape {np.shape(total) or np.shape(weight)}; return a scalar mean or Weighted")
-    return Weighted(jnp.asarray(total, jnp.float32), jnp.asarray(weight, jnp.float32))
+    return Weighted(jnp.asarray(total, jnp.float32), jax.lax.stop_gradient(jnp.asarray(weight, jnp.float32)))
 
 
 def _abstract_batch(batch: Any) -> Any:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from spmdplan.errors import InputError
+
 LAYERS = "layers"
 
 
@@ -54,7 +56,9 @@ def _parameter(value: jax.Array, sizes: dict[str, int]) -> nnx.Param:
 
 def names_of(parameter: nnx.Param) -> tuple[str, ...]:
     """A parameter's logical names. One layer's slice of a stack still carries the whole stack's."""
-    return tuple(parameter.get_metadata("out_sharding"))[-parameter.get_value().ndim :]
+    if not (names := parameter.get_metadata().get("out_sharding")):
+        raise InputError(f"a parameter of shape {parameter.shape} has no logical names; make it with nn.Scope")
+    return tuple(names)[-parameter.get_value().ndim :]
 
 
 def rounded(parameter: nnx.Param, dtype: jax.typing.DTypeLike) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from spmdplan.layout.layout import Strategy
 from spmdplan.layout.schedule import Schedule
-from spmdplan.planner.collectives import ROWS
+from spmdplan.planner.collectives import ROW_PARTS
 from spmdplan.planner.pricing import CAUSES, Price, Pricer
 from spmdplan.planner.space import Space
 from spmdplan.planner.timing import seconds_by_axis
@@ -106,7 +106,7 @@ class Bounds:
             return {"compute": 0}, 0
         if key not in self._probes:
             price = self._pricer.segment(self._graph.block(strategy.remat), replace(strategy, fsdp=1, microbatches=1))
-            own = [collective for collective in price.collectives if ROWS not in collective.axes]
+            own = [collective for collective in price.collectives if ROW_PARTS not in collective.axes]
             seconds = seconds_by_axis(self._pricer.links(strategy), own) | {"compute": price.seconds}
             self._probes[key] = seconds, price.residual_bytes
         return self._probes[key]
@@ -117,7 +117,7 @@ class Bounds:
         if self._graph.stream is None:
             return 0, 0
         block = self._graph.segments[1]
-        terms = [term for term in self._pricer.segment(block, Strategy()).gradients if ROWS in term.axes]
+        terms = [term for term in self._pricer.segment(block, Strategy()).gradients if ROW_PARTS in term.axes]
         elements = sum(math.prod(block.weights[path].shape) for path in {term.path for term in terms})
         return elements, min((term.itemsize for term in terms), default=0)
 
@@ -133,7 +133,7 @@ class Bounds:
         replicas, whole = strategy.active("dp", "cp"), self._pricer.whole_state_bytes
         held = shape.tp * shape.pp * fsdp
         stored = held * (dp * shape.cp if zero else 1)
-        deferred = self._pricer.keeps_own_sums(strategy)
+        deferred = strategy.keeps_own_sums(replicas) and self._pricer.replica_axes(strategy) == replicas
         state_bytes = (whole["parameters"] + whole["optimizer"]) // stored + whole["gradients"] // (
             held if deferred else stored
         )

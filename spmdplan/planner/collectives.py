@@ -23,7 +23,7 @@ from spmdplan.planner.flow import Flow
 from spmdplan.planner.rules import in_step
 
 # Within a segment dp, fsdp and the microbatches all do one thing: they leave a device fewer rows.
-ROWS = "rows"
+ROW_PARTS = "rows"
 
 
 class Collective(NamedTuple):
@@ -177,7 +177,7 @@ class Derivation:
             return
         lost = tuple(axis for own, wanted in zip(have, want) for axis in own if axis not in wanted)
         if tensor not in self.flow.derived:  # every device has its rows of the batch, and can make any constant
-            lost = tuple(axis for axis in lost if axis == ROWS)
+            lost = tuple(axis for axis in lost if axis == ROW_PARTS)
         if not lost:
             return
         is_exchange = set(lost) <= set(axes_of(want))

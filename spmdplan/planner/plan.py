@@ -57,7 +57,9 @@ def require_fit(plan: Plan) -> None:
 
 
 def make_plan(objective: Objective, cluster: Cluster, pins: Pins) -> Plan:
-    graph = Graph(objective, cluster.hardware.platform, pins.remat or "none")
+    graph = Graph(
+        objective, cluster.hardware.platform if cluster.hardware.fused_attention else "cpu", pins.remat or "none"
+    )
     space = Space(graph, cluster.devices, pins)
     pricer = Pricer(graph, cluster, pins.rules)
     ranking = Search(pricer, space).ranking()

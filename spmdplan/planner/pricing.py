@@ -14,7 +14,7 @@ from spmdplan.layout.layout import Layout, Strategy
 from spmdplan.layout.rules import BATCH, MESH_AXES, Axes, Rules, local_shape, wire_spec
 from spmdplan.layout.schedule import Schedule
 from spmdplan.planner import timing
-from spmdplan.planner.collectives import ROWS, Collective
+from spmdplan.planner.collectives import ROW_PARTS, Collective
 from spmdplan.planner.flow import Flow
 from spmdplan.planner.rules import RuleBook
 from spmdplan.planner.segments import SegmentPrice, price_segment
@@ -75,18 +75,18 @@ class Pricer:
             strategy=strategy,
             rules=self.book.rules(strategy),
             parameters=self._state(strategy).places,
-            replica_axes=self._replica_axes(strategy),
+            replica_axes=self.replica_axes(strategy),
             batch_dimensions=tuple(tensor.names for tensor in graph.batch),
             stream_dimensions=graph.stream.names if graph.stream else (),
             embed_reads=tuple(graph.embed.weights) if graph.embed else (),
             head_reads=tuple(graph.head.weights),
-            loss_scaling=graph.uses_float16,
+            narrow_dtypes=graph.narrow_dtypes,
         )
 
     @cached_property
     def model_flops(self) -> float:
         """Of a step with nothing split, padded or recomputed: the backward pass counts as two forward ones."""
-        whole = {**dict.fromkeys(MESH_AXES, 1), ROWS: 1}
+        whole = {**dict.fromkeys(MESH_AXES, 1), ROW_PARTS: 1}
         forward = [price_segment(self._flow(s), Rules(), whole, self.cluster).model_flops for s in self.graph.segments]
         return 3 * (sum(forward) + (forward[1] * (self.graph.objective.layers - 1) if self.graph.embed else 0))
 
@@ -134,10 +134,6 @@ class Pricer:
             "capacity": self._capacity,
         }
         return Price(strategy, totals | kinds, seconds)
-
-    def keeps_own_sums(self, strategy: Strategy) -> bool:
-        """Whether each replica of dp and cp holds a gradient sum of its own."""
-        return strategy.defers_reduction and self._replica_axes(strategy) == strategy.active("dp", "cp")
 
     def collectives(self, strategy: Strategy) -> list[Collective]:
         """All that a step runs, with equal ones counted together."""
@@ -194,9 +190,9 @@ class Pricer:
         key = segment, parts, strategy.tp, strategy.cp, pp, strategy.sequence_parallel
         if key not in self._segments:
             rules = self.book.rules(replace(strategy, dp=1, fsdp=1, pp=pp))
-            rules = Rules(((BATCH, (ROWS,)), *rules.pairs))
+            rules = Rules(((BATCH, (ROW_PARTS,)), *rules.pairs))
             self._segments[key] = price_segment(
-                self._flow(segment), rules, {**strategy.sizes, ROWS: parts}, self.cluster
+                self._flow(segment), rules, {**strategy.sizes, ROW_PARTS: parts}, self.cluster
             )
         return self._segments[key]
 
@@ -206,13 +202,13 @@ class Pricer:
         return self._flows[segment]
 
     def _state(self, strategy: Strategy) -> StatePrice:
-        replica_axes = self._replica_axes(strategy)
+        replica_axes = self.replica_axes(strategy)
         places = Schedule.of(strategy).layers_per_chunk(self.graph.objective.layers) * strategy.chunks
         key = (
             *strategy.sizes.values(),
             strategy.zero,
             strategy.sequence_parallel,
-            strategy.defers_reduction,
+            strategy.keeps_own_sums(replica_axes),
             places,
             replica_axes,
         )
@@ -226,7 +222,7 @@ class Pricer:
             self._links[key] = timing.Links(self.cluster, strategy.sizes)
         return self._links[key]
 
-    def _replica_axes(self, strategy: Strategy) -> Axes:
+    def replica_axes(self, strategy: Strategy) -> Axes:
         """Replicas split rows, so they are used only where the trace shows that this changes nothing."""
         wanted = strategy.dp > 1 and (strategy.microbatches > 1 or self.graph.stream is not None)
         return strategy.active("dp", "cp") if wanted and not self.graph.coupling(BATCH) else strategy.active("cp")
@@ -235,7 +231,7 @@ class Pricer:
         rows = strategy.active("dp", "fsdp")
         for use in uses:
             for c in use.price.collectives:
-                if axes := (*rows, *(axis for axis in c.axes if axis != ROWS)) if ROWS in c.axes else c.axes:
+                if axes := (*rows, *(axis for axis in c.axes if axis != ROW_PARTS)) if ROW_PARTS in c.axes else c.axes:
                     yield Collective(c.kind, axes, c.dtype, c.bytes, c.count * use.runs, c.why)
 
     def _stream_bytes(self, strategy: Strategy) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from spmdplan.graph.optimizer import OptimizerState
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.layout import Placement, Strategy
 from spmdplan.layout.rules import Axes, Spec, local_shape, ways
-from spmdplan.planner.collectives import ROWS, Collective, PartialGradient
+from spmdplan.planner.collectives import ROW_PARTS, Collective, PartialGradient
 from spmdplan.planner.placement import added_axes, place
 from spmdplan.planner.rules import RuleBook
 from spmdplan.planner.timing import Links, seconds_by_axis
@@ -38,7 +38,7 @@ class StatePrice:
         self, graph: Graph, book: RuleBook, optimizer: OptimizerState, strategy: Strategy, replica_axes: Axes
     ) -> None:
         self._strategy, self._replica_axes = strategy, replica_axes
-        self._own_sums = bool(replica_axes) and strategy.defers_reduction
+        self._own_sums = strategy.keeps_own_sums(replica_axes)
         rules = book.rules(strategy).without(["dp", "fsdp", "cp"])
         self.places = {path: place(graph, path, rules, book.pinned, strategy) for path in graph.parameters}
         self._parameters = {path: _Parameter(graph, path, own, strategy) for path, own in self.places.items()}
@@ -112,7 +112,7 @@ class StatePrice:
         for term in gradients:
             p = self._parameters[term.path]
             axes = tuple(
-                a for axis in term.axes for a in (rows if axis == ROWS else (axis,)) if a not in self._replica_axes
+                a for axis in term.axes for a in (rows if axis == ROW_PARTS else (axis,)) if a not in self._replica_axes
             )
             scattered = p.fsdp_axes + p.zero_axes
             for c in self._reduction(term.path, axes, scattered, term.elements, term.dtype, term.itemsize):

@@ -70,7 +70,8 @@ class Links:
         if hardware.torus_dimensions and near > 1 and kind != "collective-permute":
             chips = min(self._cluster.devices, hardware.devices_per_node)
             spanned = max(1.0, hardware.torus_dimensions * math.log(near) / math.log(chips))
-            link *= spanned * (2 if chips % hardware.torus_wrap_chips == 0 else 1)
+            fills_ring = chips % hardware.torus_wrap_chips == 0 and near**hardware.torus_dimensions >= chips
+            link *= spanned * (2 if fills_ring else 1)
             hops = spanned * (near ** (1 / spanned) - 1)
 
         if kind == "collective-permute":

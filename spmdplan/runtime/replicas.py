@@ -25,7 +25,7 @@ class Replicas:
         self.count = ways(self.axes, layout.strategy.sizes)
         self.inner = replace(mode, rules=mode.rules.without(self.axes))
         self.spec: Spec = (self.axes,) if self.axes else ()  # of the dimension that they add
-        self._own_sums = bool(self.axes) and layout.strategy.defers_reduction
+        self._own_sums = layout.strategy.keeps_own_sums(self.axes)
 
     def map(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Runs `function(shared, *parts)` on each replica."""

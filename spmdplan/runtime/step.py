@@ -56,7 +56,7 @@ class Program:
             in_shardings=(stored, rows),
             out_shardings=(stored, whole),
             donate_argnums=0,
-            compiler_options=_COMPILER_OPTIONS.get(self._mode.platform),
+            compiler_options=_COMPILER_OPTIONS.get(mesh.devices.flat[0].platform),
         )
         self.step: Callable[[State, Any], tuple[State, Metrics]] = self._step if eager else self.jitted_step
 

@@ -23,5 +23,5 @@ def open_feed(config: Config, steps: int) -> Generator[dict[str, np.ndarray], No
     if data.path:
         files = open_files(data.path)
     else:
-        files = [TokenFile("the built-in corpus", np.frombuffer(builtin_corpus(), np.uint8), True)]
+        files = [TokenFile.of_text("the built-in corpus", builtin_corpus())]
     return batches(Windows(files, data.seq_len, vocab), rows, steps, seed if data.shuffle else None)

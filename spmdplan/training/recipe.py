@@ -13,7 +13,7 @@ from flax import nnx
 from spmdplan.config.load import Config
 from spmdplan.config.schema import Optimizer
 from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES
-from spmdplan.nn.parameters import LAYERS, names_of
+from spmdplan.nn.parameters import LAYERS
 
 _DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
@@ -87,8 +87,9 @@ def optimizer_of(table: Optimizer, steps: int) -> Any:
 def _matrices(state: nnx.State) -> Any:
     """Which parameters decay. A stack of vectors is no matrix, and nor is a bias that is laid out by head."""
 
-    def is_matrix(parameter: nnx.Param) -> Any:
-        sides = {"heads" if name == "head_dim" else name.removeprefix("kv_") for name in names_of(parameter)}
-        return jax.tree.map(lambda _: len(sides - {LAYERS}) >= 2, parameter)
+    def is_matrix(path: tuple[Any, ...], parameter: nnx.Param) -> Any:
+        names = parameter.get_metadata().get("out_sharding") or (None,) * parameter.ndim
+        sides = [name for name in names[path[0].key == LAYERS :] if name != "head_dim"]
+        return jax.tree.map(lambda _: len(sides) >= 2, parameter)
 
-    return jax.tree.map(is_matrix, state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return jax.tree.map_with_path(is_matrix, state, is_leaf=lambda node: isinstance(node, nnx.Variable))

@@ -28,11 +28,15 @@ def test_a_wrong_scale_on_one_small_leaf_fails_though_the_loss_is_right(factor, 
     assert [line.split()[0] for line in str(result).splitlines() if "FAILS" in line] == [leaf]
 
 
-def test_stages_that_do_not_add_up_to_the_loss_fail():
-    stages, tiny = spmdplan.nn.LANGUAGE_MODEL_STAGES, Tiny("llama", layers=1)
-    wrong = spmdplan.Stages(stages.layers, stages.embed, lambda w, x, b, k: w(x, None), stages.head)
-    job = spmdplan.parallelize(tiny.init, stages.loss, optax.sgd(1), tiny.batch(), {"devices": 1}, wrong)
-    assert not job.verify()
+def test_a_loss_other_than_the_one_that_the_stages_add_up_to_is_refused():
+    stages, tiny = spmdplan.nn.LANGUAGE_MODEL_STAGES, Tiny("llama")
+    with pytest.raises(ValueError, match=r"pass stages\.loss"):
+        spmdplan.parallelize(tiny.init, lambda *a: stages.loss(*a), optax.sgd(1), tiny.batch(), stages=stages)
+
+
+def test_a_job_in_16_bits_is_refused_and_not_failed():
+    with pytest.raises(ValueError, match="computes in bfloat16"):
+        Tiny("llama", dtype="bfloat16").job(optax.sgd(1)).verify()
 
 
 def test_a_large_run_is_shrunk_with_every_axis_kept_and_says_how():

@@ -1,4 +1,5 @@
 import re
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,16 @@ def test_each_epoch_is_a_new_permutation_that_depends_on_the_seed_alone():
     assert found == order(5, 0) != order(8, 2**32 - 1)
 
 
+def test_more_token_files_than_may_be_open_at_once_are_read():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    names = [tokens(f"shards/{number:03}.bin", [number]) for number in range(300)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        assert windows(*names, length=299)[0].tolist() == list(range(300))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 def test_synthetic_tokens_cover_the_vocabulary_and_repeat_with_the_seed():
     [first, second], [again] = (list(batches(SyntheticWindows(64, 7, 3), 4, steps, None)) for steps in (2, 1))
     assert set(first["inputs"].flat) == set(range(7))
@@ -56,7 +67,7 @@ def test_synthetic_tokens_cover_the_vocabulary_and_repeat_with_the_seed():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_text_gives_the_same_bytes_however_it_was_saved(encoding, ending):
     Path("a [1].txt").write_bytes(TEXT.replace("\n", ending).encode(encoding))
-    assert open_files(["a [1].txt"])[0].tokens.tobytes() == TEXT.encode()
+    assert open_files(["a [1].txt"])[0].text == TEXT.encode()
 
 
 def test_the_built_in_corpus_is_the_running_pythons_own():

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -64,10 +65,14 @@ INDEPENDENT = {
     "two means": lambda h, key: h.mean() - 0.1 * jnp.square(h).mean(),
     "weighted": lambda h, key: spmdplan.Weighted(h.sum(), (h > 0).sum()),
     "weighted by size": lambda h, key: spmdplan.Weighted(h.sum(), h.size),
+    "regularised": lambda h, key: h.mean() + 3,
     "coupled aux": lambda h, key: (h.mean(), h.max()),
     "rows merged": lambda h, key: jnp.square(h.reshape(-1, 4)).mean(),
 }
 COUPLED = {
+    "regulariser over the rows": lambda h, key: (h.sum() + 3) / len(h),
+    "scaled by the rows": lambda h, key: jnp.tanh(h / len(h)).mean(),
+    "table made from the rows": lambda h, key: (h * np.linspace(0, len(h), 24)).mean(),
     "sum": lambda h, key: h.sum(),
     "sum over a constant": lambda h, key: h.sum() / 8,
     "weighted by a constant": lambda h, key: spmdplan.Weighted(h.sum(), 8),
@@ -104,8 +109,16 @@ def test_depth_costs_the_trace_nothing_and_tokens_meet_only_in_attention(family)
     assert all(op.understood for segment in deep.segments for op in segment.ops)
 
 
-def test_cp_is_refused_for_a_block_that_mixes_positions_by_itself():
+@pytest.mark.parametrize(
+    ("after", "reason"),
+    [
+        (lambda x: jnp.cumsum(x, 1), "cumsum mixes the entries of length"),
+        (lambda x: x + jnp.arange(x.shape[1])[:, None], "iota depends on the index along length"),
+        (lambda x: x + nn.positions(x.shape[1])[:, None] / x.shape[1], "the block computes with the size of length"),
+    ],
+)
+def test_cp_is_refused_for_a_block_that_needs_its_whole_row(after, reason):
     stages, tiny = nn.LANGUAGE_MODEL_STAGES, Tiny("llama")
-    mixing = spmdplan.Stages(stages.layers, stages.embed, lambda w, x, b, k: jnp.cumsum(w(x, k), 1), stages.head)
-    with pytest.raises(ValueError, match="cumsum mixes the entries of length"):
+    mixing = spmdplan.Stages(stages.layers, stages.embed, lambda w, x, b, k: after(w(x, k)), stages.head)
+    with pytest.raises(ValueError, match=reason):
         spmdplan.parallelize(tiny.init, mixing.loss, optax.sgd(1), tiny.batch(), stages=mixing, **pinned(cp=2))

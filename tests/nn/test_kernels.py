@@ -1,17 +1,21 @@
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax.sharding import Mesh
 
 from spmdplan import nn
+from spmdplan.layout.mesh import kernel_platform
 from spmdplan.layout.rules import Rules
 from spmdplan.nn import loss as loss_module
 from spmdplan.nn.attention_kernels import blockwise, choose_kernel, plain, splash
 from spmdplan.nn.axes import Sharded, use_mode
+from support.tiny import Tiny
 
 RNG = np.random.default_rng(0)
 
@@ -87,3 +91,35 @@ def test_initial_values_are_near_normal_and_depend_on_the_path():
     x, y = (np.asarray(own.normal("w", 0.02, embed=200_000)[...]) / 0.02 for own in (scope, scope.child("a")))
     assert (x.mean(), x.std(), np.mean(x * y)) == pytest.approx((0, 1, 0), abs=0.01)
     assert np.mean(abs(x) < 2) == pytest.approx(0.9545, abs=0.005)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_negative_target_does_not_count_and_any_other_stray_id_is_not_silent(sharded):
+    mesh = Mesh(np.array(jax.devices()[:2]), ("tp",))
+    table = nn.Scope(jax.random.key(0)).normal("table", 1, vocab=5, embed=4)
+
+    @jax.jit
+    def loss(inputs, targets, mask=None):
+        with use_mode(Sharded(mesh, Rules((("vocab", ("tp",)),))) if sharded else None):
+            return nn.cross_entropy(nn.embed(table, inputs, jnp.float32), table, targets, mask)
+
+    good = np.array([[1, 4]])
+    assert loss(good, np.array([[1, -100]])) == loss(good, good, np.array([[1, 0]]))
+    assert np.isnan([loss(good, good + 1).sum, loss(good + 1, good).sum, loss(good - 2, good).sum]).all()
+
+
+@pytest.mark.parametrize(
+    ("capability", "platform"), [("7.5", "cpu"), ("gfx90a", "cpu"), ("8.0", "gpu"), ("10.0", "gpu")]
+)
+def test_a_gpu_that_cudnn_attention_does_not_support_gets_the_plain_kernels(capability, platform):
+    assert kernel_platform(SimpleNamespace(platform="gpu", compute_capability=capability)) == platform
+
+
+@pytest.mark.parametrize(("remat", "forward_calls"), [("none", 1), ("selective", 1), ("full", 2)])
+def test_cudnn_attention_traces_under_the_replicas_and_only_full_remat_runs_it_twice(remat, forward_calls, monkeypatch):
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr("spmdplan.nn.axes.kernel_platform", lambda device: "gpu")
+    program = Tiny("llama", dtype="bfloat16").job(optax.sgd(1), dp=2, cp=2, tp=2, remat=remat)._program
+    traced = program.jitted_step.trace(program.abstract_state, program.abstract_batch)
+    assert str(traced.jaxpr).count("dot_product_attention_fwd_wrapper") == forward_calls
+    assert str(traced.jaxpr).count("dot_product_attention_bwd_wrapper") == 1

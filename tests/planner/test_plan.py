@@ -165,3 +165,9 @@ def test_the_bubble_and_the_empty_places_are_priced():
     assert seven / eight == pytest.approx((3 * 2 + 8 / 4) / (3 * 2))
     assert interleaved == pytest.approx(eight / 2)
     assert plan["shardings"]["tokens"]["spec"] == plan["shardings"]["head"]["spec"] == [["pp"], []]
+
+
+def test_the_capacity_is_the_pool_that_the_user_has_chosen(monkeypatch):
+    monkeypatch.delenv("XLA_CLIENT_MEM_FRACTION", raising=False)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5")
+    assert planned("gpt2", 1, 1, 1024)["memory_bytes"]["capacity"] == pytest.approx(79.2 * GIB / 2)

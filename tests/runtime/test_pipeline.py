@@ -85,15 +85,9 @@ def own_model(layers, rows, optimizer, **pins):
         head=lambda params, x, batch: jnp.mean((x @ params["out"] - batch["y"]) ** 2),
     )
 
-    def loss(params, batch, key):
-        x = batch["x"] @ params["into"]
-        for weight in params["stack"]:
-            x = block(weight, x, batch, None)
-        return stages.head(params, x, batch)
-
     rng = np.random.default_rng(0)
     batch = {"x": rng.normal(size=(rows, 8)).astype("f4"), "y": rng.normal(size=rows).astype("f4")}
-    return spmdplan.parallelize(init, loss, optimizer, batch, stages=stages, **pinned(**pins)), batch
+    return spmdplan.parallelize(init, stages.loss, optimizer, batch, stages=stages, **pinned(**pins)), batch
 
 
 @pytest.mark.parametrize(
@@ -194,7 +188,7 @@ def test_the_embedding_and_the_head_run_once_a_microbatch_when_interleaved():
 
     tiny, watched = Tiny("gpt", layers=4), replace(stages, embed=counted("embed"), head=counted("head"))
     pins = pinned(pp=2, virtual_stages=2, microbatches=4)
-    job = spmdplan.parallelize(tiny.init, stages.loss, optax.sgd(0.1), tiny.batch(), stages=watched, **pins)
+    job = spmdplan.parallelize(tiny.init, watched.loss, optax.sgd(0.1), tiny.batch(), stages=watched, **pins)
     jax.block_until_ready(job.step(job.init(jax.random.key(0)), tiny.batch()))
     jax.effects_barrier()
     assert calls == {"embed": 2 * 4, "head": 4}  # the embedding's backward pass starts from the tokens again
