@@ -7,7 +7,7 @@ from spmdplan.errors import DivergedError, DoesNotFitError, InputError
 
 if TYPE_CHECKING:
     from spmdplan import nn
-    from spmdplan.api import Run, audit, parallelize, plan, train, verify
+    from spmdplan.api import Run, audit, calibrate, parallelize, plan, train, verify
     from spmdplan.checks.audit import Audit
     from spmdplan.checks.verify import Verification
     from spmdplan.job import Job
@@ -28,6 +28,7 @@ __all__ = [
     "Verification",
     "Weighted",
     "audit",
+    "calibrate",
     "nn",
     "parallelize",
     "plan",
@@ -38,7 +39,7 @@ __all__ = [
 
 # Loaded on first use, so that `spmdplan --help` need not wait for JAX.
 _HOMES = {
-    **dict.fromkeys(("Run", "audit", "parallelize", "plan", "train", "verify"), "api"),
+    **dict.fromkeys(("Run", "audit", "calibrate", "parallelize", "plan", "train", "verify"), "api"),
     "Audit": "checks.audit",
     "Job": "job",
     "Plan": "planner.plan",

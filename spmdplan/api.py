@@ -1,7 +1,8 @@
 """The public functions."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,20 @@ import jax
 import numpy as np
 
 from spmdplan.checks.audit import Audit
+from spmdplan.checks.calibrate import SIMULATED, calibrated_text
 from spmdplan.checks.shrink import MAX_DEVICES, shrink
 from spmdplan.checks.verify import Verification
 from spmdplan.config.cluster import attached_devices, resolve_cluster, trial_cluster
 from spmdplan.config.load import Config, Source, load, naming
-from spmdplan.config.schema import ClusterTable, Pins, read_table
+from spmdplan.config.schema import ClusterTable, Pins, Question, read_table
 from spmdplan.errors import InputError
 from spmdplan.job import Job
 from spmdplan.layout.layout import Strategy
 from spmdplan.nn.objective import Objective
 from spmdplan.nn.staged import Stages
-from spmdplan.planner.plan import Plan, described, require_fit
+from spmdplan.planner.plan import Plan, make_plan, require_fit, trace, with_entries
+from spmdplan.planner.saved import SavedPlan
+from spmdplan.planner.sizing import budget, compared
 from spmdplan.report.progress import progress
 from spmdplan.report.units import printable
 from spmdplan.runtime.cache import use_compilation_cache
@@ -30,6 +34,7 @@ from spmdplan.training.folder import start_run
 from spmdplan.training.loop import Recorder, run_steps
 
 Overrides = Mapping[str, Any] | None
+PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -61,25 +66,41 @@ def parallelize(
     `Weighted`. `optimizer` is an Optax transformation, and `batch` a pytree of arrays or shapes, rows first.
     `cluster` is the `[cluster]` table, and other keywords are `[parallel]` pins.
     """
-    tables = read_table("cluster", ClusterTable, cluster or {}), read_table("parallel", Pins, pins)
-    return Job(Objective(init, loss, optimizer, batch, stages), *tables, batch)
+    table, pinned = read_table("cluster", ClusterTable, cluster or {}), read_table("parallel", Pins, pins)
+    objective, resolved = Objective(init, loss, optimizer, batch, stages), resolve_cluster(table)
+    return Job(objective, table, make_plan(trace(objective, resolved, pinned), resolved, pinned), batch)
 
 
-def plan(config: Source, overrides: Overrides = None) -> Plan:
-    """The best layout for a config, on any cluster. It needs no hardware, and reads no data."""
+def plan(
+    config: Source, overrides: Overrides = None, *, tokens: float | None = None, compare: Iterable[int] = ()
+) -> Plan:
+    """The best layout for a config, on any cluster. It needs no hardware, and reads no data.
+
+    `tokens` is the whole run's budget, by default that of `train.steps`. `compare` holds other device counts.
+    """
+    asked = read_table("plan", Question, {"tokens": tokens, "compare": compare})
     with naming(config):
-        return _job(load(config, overrides)).plan
+        loaded = load(config, overrides)
+        job, per_step = _job(loaded), loaded.train.global_batch * loaded.data.seq_len
+        total = asked.tokens or (loaded.train.steps and loaded.train.steps * per_step)
+        rows = []
+        if asked.compare:
+            cluster = resolve_cluster(loaded.cluster)
+            graph = trace(job._objective, cluster, loaded.parallel)
+            clusters = (replace(cluster, devices=count) for count in sorted(set(asked.compare)))
+            rows = [compared(graph, other, loaded.parallel, total, per_step) for other in clusters]
+        return with_entries(job.plan, budget=budget(job.plan.to_dict(), total, per_step), comparison=rows)
 
 
-def train(config: Source, overrides: Overrides = None) -> Run:
-    """Plans, prints the plan, and trains."""
+def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None = None) -> Run:
+    """Plans, prints the plan, and trains. A saved `plan` is run as it is, in place of `[parallel]`."""
     with naming(config):
         loaded = load(config, overrides)
         if (steps := loaded.train.steps) is None:
             raise InputError("train.steps is required")
         attached_devices(loaded.cluster)
         feed = open_feed(loaded, steps)
-        job = _job(loaded)
+        job = _job(loaded, saved=None if plan is None else SavedPlan.read(plan))
         print(job.plan, end="\n\n", flush=True)
         require_fit(job.plan)
         with start_run(loaded.out, job.plan.to_dict()) as file, contextlib.closing(feed):
@@ -114,9 +135,30 @@ def audit(config: Source, overrides: Overrides = None) -> Audit:
         return _job(load(config, overrides)).audit()
 
 
-def _job(config: Config, precision: str | None = None) -> Job:
-    precision = precision or recipe.precision_of(config, resolve_cluster(config.cluster).hardware.platform)
-    tables = {"cluster": config.cluster.model_dump(), **config.parallel.model_dump()}
-    job = parallelize(**recipe.objective_of(config, precision), **tables)
-    job.plan = described(job.plan, recipe.description_of(config, precision))
-    return job
+def calibrate(dest: PathLike, devices: int | None = None) -> Path:
+    """Measures the attached devices, and writes a hardware file for `cluster.device`. CPU devices are simulated."""
+    path = Path(dest).expanduser()
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists; give another name")
+    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: {path.parent} is not a folder that can be written to")
+    table = read_table("cluster", ClusterTable, {"devices": devices, "simulated_devices": devices or SIMULATED})
+    text = calibrated_text(resolve_cluster(table), attached_devices(table))
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def _job(config: Config, precision: str | None = None, saved: SavedPlan | None = None) -> Job:
+    """`parallelize` for a config, whose plan also says what the model is."""
+    cluster = resolve_cluster(config.cluster)
+    precision = precision or recipe.precision_of(config, cluster.hardware.platform)
+    arguments, model = recipe.objective_of(config, precision), recipe.description_of(config, precision)
+    if saved is None:
+        job = parallelize(**arguments, cluster=config.cluster.model_dump(), **config.parallel.model_dump())
+        objective, planned = job._objective, job.plan
+    else:
+        saved.require_subject(model, cluster.description)
+        objective = Objective(**arguments)
+        planned = make_plan(trace(objective, cluster, saved.pins), cluster, saved.pins, [saved.mesh_order])
+        saved.require_specs(planned.to_dict())
+    return Job(objective, config.cluster, with_entries(planned, model=model), arguments["batch"])

@@ -60,9 +60,19 @@ def init(
 
 
 @app.command()
-def plan(config: ConfigFile, settings: Settings = None, removals: Removals = None, as_json: AsJson = False) -> None:
+def plan(
+    config: ConfigFile,
+    settings: Settings = None,
+    removals: Removals = None,
+    as_json: AsJson = False,
+    tokens: Annotated[str | None, typer.Option(metavar="N", help="The run's budget, such as 15T or 3e11.")] = None,
+    compare: Annotated[str, typer.Option(metavar="N,N", help="Other device counts to set side by side.")] = "",
+    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan for `train --plan`.")] = None,
+) -> None:
     """Rank layouts for any cluster, with no hardware."""
-    result = spmdplan.plan(config, _overrides(settings, removals))
+    result = spmdplan.plan(config, _overrides(settings, removals), tokens=tokens, compare=compare)  # type: ignore[arg-type]
+    if save and result.fits:
+        result.save(save)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     if not result.fits:
         raise DoesNotFitError(misfit_text(result.to_dict()))
@@ -77,9 +87,10 @@ def train(
         bool,
         typer.Option("--fresh", help="Start from step 1, and move an earlier run aside. This is the default."),
     ] = False,
+    plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Run a plan from `plan --save`.")] = None,
 ) -> None:
     """Plan, print the plan, and train."""
-    spmdplan.train(config, _overrides(settings, removals))
+    spmdplan.train(config, _overrides(settings, removals), plan=plan)
 
 
 @app.command()
@@ -92,6 +103,16 @@ def verify(config: ConfigFile, settings: Settings = None, removals: Removals = N
 def audit(config: ConfigFile, settings: Settings = None, removals: Removals = None, as_json: AsJson = False) -> None:
     """Compile the step for the cluster, with no hardware, and compare it with the plan."""
     _report(spmdplan.audit(config, _overrides(settings, removals)), as_json)
+
+
+@app.command()
+def calibrate(
+    dest: Annotated[Path, typer.Argument(help="The hardware file to write.")],
+    devices: Annotated[int | None, typer.Option(help="How many to measure: all, or 8 simulated on a CPU.")] = None,
+) -> None:
+    """Measure the attached devices, and write a hardware file."""
+    path = spmdplan.calibrate(dest, devices)
+    print(printable(f"{path.read_text(encoding='utf-8')}\nWrote {path}. To plan with it, name it as cluster.device."))
 
 
 def _report(result: Any, as_json: bool) -> None:

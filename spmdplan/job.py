@@ -11,11 +11,11 @@ from spmdplan.checks.audit import Audit, audit_plan
 from spmdplan.checks.targets import Target, absent_target
 from spmdplan.checks.verify import Verification, verify_program
 from spmdplan.config.cluster import attached_devices, resolve_cluster
-from spmdplan.config.schema import ClusterTable, Pins
+from spmdplan.config.schema import ClusterTable
 from spmdplan.errors import DoesNotFitError, InputError
 from spmdplan.layout.mesh import build_mesh
 from spmdplan.nn.objective import Objective
-from spmdplan.planner.plan import layout_of, make_plan, require_fit
+from spmdplan.planner.plan import Plan, layout_of, require_fit
 from spmdplan.report.units import size
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
@@ -24,14 +24,18 @@ from spmdplan.runtime.step import Program
 class Job:
     """Made by `spmdplan.parallelize`. It has planned; it takes devices and compiles only when it is first used."""
 
-    def __init__(self, objective: Objective, cluster: ClusterTable, pins: Pins, example: Any) -> None:
-        self._objective, self._cluster, self._example = objective, cluster, example
-        self.plan = make_plan(objective, resolve_cluster(cluster), pins)
+    def __init__(self, objective: Objective, cluster: ClusterTable, plan: Plan, example: Any) -> None:
+        self._objective, self._cluster, self._plan, self._example = objective, cluster, plan, example
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
     @cached_property
     def _program(self) -> Program:
         layout = layout_of(self.plan)
-        return Program(self._objective, layout, build_mesh(layout.strategy, attached_devices(self._cluster)))
+        mesh = build_mesh(layout.strategy, attached_devices(self._cluster), layout.mesh_order)
+        return Program(self._objective, layout, mesh)
 
     @cached_property
     def _eager_program(self) -> Program:

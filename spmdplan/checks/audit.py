@@ -70,7 +70,7 @@ def traffic(collectives: Iterable[Entry]) -> Counter[tuple[str, tuple[str, ...],
 
 
 def audit_plan(objective: Objective, layout: Layout, plan: Mapping[str, Any], target: Target) -> Audit:
-    stand_ins, mesh = list(target.stand_ins), build_mesh(layout.strategy, target.devices)
+    stand_ins, mesh = list(target.stand_ins), build_mesh(layout.strategy, target.devices, layout.mesh_order)
     lacks_cudnn = "cudnn attention" in plan["kernels"] and not target.has_cudnn
     if lacks_cudnn:
         stand_ins.append("a kernel with the same buffers for cuDNN attention, which compiles only on a GPU")

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from spmdplan.layout.rules import Axes
+from spmdplan.layout.rules import MESH_AXES, Axes
 from spmdplan.nn import axes as pinning
 from spmdplan.runtime.pipeline import GATE
 
@@ -92,7 +92,8 @@ def _read(
 ) -> Iterator[Compiled]:
     groups = _groups(line, math.prod(mesh_shape.values()))
     places = np.unravel_index(np.array(groups), tuple(mesh_shape.values()))
-    axes = tuple(axis for axis, place in zip(mesh_shape, places) if (place != place[:, :1]).any())
+    crossed = {axis for axis, place in zip(mesh_shape, places) if (place != place[:, :1]).any()}
+    axes = (*(axis for axis in MESH_AXES if axis in crossed), *sorted(crossed - set(MESH_AXES)))
     if not axes:
         return
     sizes: dict[str, int] = defaultdict(int)

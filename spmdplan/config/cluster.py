@@ -14,6 +14,7 @@ from spmdplan.layout.mesh import (
     claim_gpu_pool,
     cpu_devices,
     kernel_platform,
+    nodes_of,
     request_cpu_devices,
 )
 
@@ -26,6 +27,8 @@ def resolve_cluster(table: ClusterTable) -> Cluster:
     if hardware is None or table.devices is None:
         devices = attached_devices(table)
         hardware, count = hardware or _hardware_of(devices[0]), len(devices)
+        if hardware.platform != "cpu" and len(nodes := nodes_of(devices)) > 1:
+            hardware = hardware.model_copy(update={"devices_per_node": len(nodes[0])})
     else:
         count = table.devices
     changes = table.model_dump(include={"devices_per_node", "network_gbit", "memory_gib"}, exclude_none=True)
@@ -52,7 +55,7 @@ def attached_devices(table: ClusterTable) -> list[Device]:
     if hardware is None and platform == "cpu" and table.simulated_devices:
         visible = cpu_devices(table.simulated_devices)
     if hardware is not None:
-        is_ours = hardware.name in known_hardware() and not table.device.lower().endswith(".toml")
+        is_ours = hardware in known_hardware().values()
         if hardware.platform != platform or (is_ours and _hardware_of(visible[0]).name != hardware.name):
             advice = 'to run here, use "auto" or "cpu"; to plan for it, give cluster.devices'
             raise InputError(

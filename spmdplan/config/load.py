@@ -22,6 +22,7 @@ from spmdplan.config.schema import (
 )
 from spmdplan.data.text import decode
 from spmdplan.errors import InputError
+from spmdplan.layout.cluster import is_hardware_file
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -117,7 +118,7 @@ def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
 
     for name, key in (("data", "path"), ("train", "out"), ("cluster", "device")):
         table = tables.get(name)
-        if isinstance(table, dict) and key in table and (key != "device" or str(table[key]).lower().endswith(".toml")):
+        if isinstance(table, dict) and key in table and (key != "device" or is_hardware_file(folder / str(table[key]))):
             table[key] = anchored(table[key])
 
 

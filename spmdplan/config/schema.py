@@ -5,7 +5,20 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from spmdplan.config.values import Amount, Flag, Listed, Real, Share, Size, Text, Whole, one_of, within
+from spmdplan.config.values import (
+    Amount,
+    Counted,
+    Flag,
+    Listed,
+    Real,
+    Several,
+    Share,
+    Size,
+    Text,
+    Whole,
+    one_of,
+    within,
+)
 from spmdplan.errors import InputError, suggest
 from spmdplan.layout.layout import Remat, ScheduleName
 from spmdplan.layout.mesh import MAX_SIMULATED_DEVICES
@@ -108,6 +121,13 @@ class Pins(Table):
         if self.zero == 3:
             raise ValueError("parallel.zero = 3 is called fsdp here; pin parallel.fsdp, or use zero = 2")
         return self
+
+
+class Question(Table):
+    """What `plan` is asked beside its config."""
+
+    tokens: Annotated[Whole, Counted, within(1, 10**18)] | None = None
+    compare: Annotated[tuple[Devices, ...], Several] = ()
 
 
 TABLES: dict[str, type[Table]] = {

@@ -3,6 +3,8 @@
 import math
 import numbers
 import os
+import re
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
@@ -71,6 +73,20 @@ def _text(value: Any) -> str:
     return text
 
 
+def _counted(value: Any) -> Any:
+    """A count as people write a budget: `15T`, `300B`, `1,000,000`."""
+    if isinstance(value, str) and (found := re.fullmatch(r"(\d[\d.]*) ?([KMBGT])", value.strip().upper())):
+        return round(_number(found[1]) * {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}[found[2]])
+    return value.replace(",", "") if isinstance(value, str) and re.fullmatch(r"\d{1,3}(,\d{3})+", value) else value
+
+
+def _several(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    return list(value) if isinstance(value, Iterable) else [value]
+
+
+Counted, Several = BeforeValidator(_counted), BeforeValidator(_several)
 Whole = Annotated[int, BeforeValidator(_whole_number)]
 Real = Annotated[float, BeforeValidator(_number)]
 Flag = Annotated[bool, BeforeValidator(_flag)]

@@ -1,5 +1,6 @@
 """A traced program as flat lists of operations, each of which relates its tensors' dimensions as einsum does."""
 
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -60,6 +61,13 @@ class Op:
     @cached_property
     def sizes(self) -> dict[Hashable, int]:
         return {label: size for tensor, labels in self.labelled() for label, size in zip(labels, tensor.shape)}
+
+    @cached_property
+    def matmul_sides(self) -> list[tuple[set[Hashable], int]]:
+        """The labels of its count, m, n and k, each with a factor. A convolution's positions belong to m."""
+        left, right, out = (set(labels) - {None} for labels in self.labels)
+        positions = math.prod(n for n, label in zip(self.outputs[0].shape, self.labels[2]) if label is None)
+        return [(left & right & out, 1), (out - right, max(1, positions)), (right - left, 1), (left - out, self.window)]
 
     @cached_property
     def is_uniform(self) -> bool:

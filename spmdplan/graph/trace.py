@@ -15,7 +15,7 @@ from spmdplan.graph.flatten import flatten, needed, tensor_of
 from spmdplan.graph.independence import Coupling, check_alike, check_apart
 from spmdplan.graph.ops import Op, Segment, Tensor
 from spmdplan.layout.layout import Remat
-from spmdplan.layout.rules import BATCH
+from spmdplan.layout.rules import BATCH, LENGTH
 from spmdplan.nn.axes import Planning, use_mode
 from spmdplan.nn.objective import Objective, Weights, abstract_key, as_weighted
 from spmdplan.nn.parameters import LAYERS
@@ -30,7 +30,8 @@ Part = Callable[[Weights, Any, Any, Any], Any]  # of the weights, the stream, th
 class Graph:
     """The whole batch's program. A block is traced once for each remat policy, so depth costs nothing."""
 
-    def __init__(self, objective: Objective, platform: str, remat: Remat = "none") -> None:
+    def __init__(self, objective: Objective, platform: str, remat: Remat = "none", backward: bool = True) -> None:
+        self._has_backward = backward
         self.objective, self._platform, self._first_remat = objective, platform, remat
         self._classes = Classes()
         self.parameters = {path: tensor_of(shape) for path, shape in objective.shapes.items()}
@@ -70,6 +71,22 @@ class Graph:
             self._classes.finish()
         return self._blocks[remat]
 
+    @cached_property
+    def lengths(self) -> list[int]:
+        """Of each leaf of the batch that has a `length`."""
+        return [size for t in self.batch for name, size in zip(t.names, t.shape) if name == LENGTH]
+
+    def resized(self, name: str, change: Callable[[int], int], backward: bool = True) -> "Graph | None":
+        """The same model on a batch with another size of one dimension, if it takes that."""
+        leaves = (
+            jax.ShapeDtypeStruct([change(n) if own == name else n for n, own in zip(t.shape, t.names)], t.dtype)
+            for t in self.batch
+        )
+        try:
+            return Graph(self.objective.with_batch(leaves), self._platform, self._first_remat, backward)
+        except (TypeError, ValueError, AssertionError):
+            return None
+
     def coupling(self, name: str) -> str | None:
         """Why the entries of a dimension of the batch cannot be differentiated apart; None if they can."""
         if name not in self._couplings:
@@ -108,17 +125,10 @@ class Graph:
         if self.stream is None and any(self.head.keys[0] in op.inputs for op in self.head.forward):
             raise Coupling("the loss draws random numbers for the batch as a whole")
         check_apart(self.segments, name)
-
-        def resized(tensor: Tensor) -> jax.ShapeDtypeStruct:
-            """Smaller where it can be, as the parts will be."""
-            other = [size // 2 if size % 2 == 0 and size > 2 else 2 * size for size in tensor.shape]
-            shape = [new if own == name else size for size, new, own in zip(tensor.shape, other, tensor.names)]
-            return jax.ShapeDtypeStruct(shape, tensor.dtype)
-
-        try:
-            other = Graph(self.objective.with_batch(map(resized, self.batch)), self._platform, self._first_remat)
-        except (TypeError, ValueError, AssertionError):
-            raise Coupling(f"the model takes only one size of {name}") from None
+        # Smaller where it can be, as the parts will be.
+        other = self.resized(name, lambda size: size // 2 if size % 2 == 0 and size > 2 else 2 * size, backward=False)
+        if other is None:
+            raise Coupling(f"the model takes only one size of {name}")
         check_alike(self.segments, other.segments, name)
 
     def _trace_block(self, remat: Remat) -> Segment:
@@ -142,7 +152,8 @@ class Graph:
                 return tuple(as_weighted(result)) if is_loss else (_checked_stream(result), None)
 
             result, pullback, weight = jax.vjp(forward, weights, x, has_aux=True)
-            return result, weight, *pullback(checkpoint_name(jnp.zeros(result.shape, result.dtype), _TURN))
+            seed = checkpoint_name(jnp.zeros(result.shape, result.dtype), _TURN)
+            return result, weight, *(pullback(seed) if self._has_backward else (weights, x))
 
         arguments = (weights, stream, batch, self._keys)
         with use_mode(Planning(self._platform)):

@@ -1,11 +1,13 @@
 """Hardware files, and a cluster built from one."""
 
+import json
 import os
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -56,6 +58,11 @@ class Cluster:
     devices: int
 
     @property
+    def description(self) -> dict[str, Any]:
+        in_node = min(self.devices, self.hardware.devices_per_node)
+        return {"device": self.hardware.name, "devices": self.devices, "devices_per_node": in_node}
+
+    @property
     def sharing(self) -> int:
         """How many devices share what the hardware file describes: simulated ones share their host."""
         return self.devices if self.hardware.platform == "cpu" else 1
@@ -75,14 +82,29 @@ def known_hardware() -> dict[str, Hardware]:
 
 def find_hardware(device: str) -> Hardware:
     """The hardware that `cluster.device` names: one of ours, or the user's own file."""
-    if device.lower().endswith(".toml"):
-        return _read(Path(device))
     known = known_hardware()
     name = device.strip().lower().replace("_", "-").replace(" ", "-")
     for spelling in (name, f"tpu-{name}", name.removesuffix("gb")):
         if spelling in known:
             return known[spelling]
+    if is_hardware_file(Path(device).expanduser()):
+        return _read(Path(device).expanduser())
     raise InputError(f"cluster.device = {device!r} is not known; {suggest(name, ['auto', *known])}")
+
+
+def is_hardware_file(path: Path) -> bool:
+    return path.suffix.lower() == ".toml" or (
+        path.name.lower() not in ("auto", *known_hardware()) and os.path.isfile(path)
+    )
+
+
+def hardware_text(hardware: Hardware, heading: str, comments: Mapping[str, str]) -> str:
+    """A hardware file, with a comment beside some keys."""
+    lines = [f"# {line}" for line in heading.splitlines()]
+    for key, value in hardware.model_dump(exclude_none=True).items():
+        written = json.dumps(float(f"{value:.4g}") if isinstance(value, float) else value, ensure_ascii=False)
+        lines.append(f"{key} = {written}" + (f"  # {comments[key]}" if key in comments else ""))
+    return "\n".join(lines) + "\n"
 
 
 def recognise(device_kind: str) -> Hardware | None:
@@ -102,7 +124,10 @@ def _read(path: Path) -> Hardware:
     except OSError as error:
         raise InputError(f"cluster.device: cannot read {path}: {error.strerror}") from None
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path}: {first['loc'][0]}: {first['msg']}") from None
+        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        key = str(first["loc"][0])
+        if first["type"] == "extra_forbidden":
+            raise InputError(f"{path}: {key} is not a key; {suggest(key, Hardware.model_fields)}") from None
+        raise InputError(f"{path}: {key}: {first['msg'].lower()}") from None
     except ValueError as error:
         raise InputError(f"{path} is not a TOML hardware file: {error}") from None

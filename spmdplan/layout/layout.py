@@ -78,6 +78,7 @@ class Placement:
 @dataclass(frozen=True)
 class Layout:
     strategy: Strategy
+    mesh_order: Axes  # outermost first: the first axes are the ones that cross the network
     rules: Rules  # for activations, and for weights while they compute
     parameters: Mapping[str, Placement]
     replica_axes: Axes  # those of dp and cp along which each replica differentiates its own part

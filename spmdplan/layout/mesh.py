@@ -1,7 +1,10 @@
 """The attached devices, and the Mesh that a strategy makes of them."""
 
+import contextlib
+import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -13,7 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from spmdplan.errors import InputError
 from spmdplan.layout.layout import Strategy
-from spmdplan.layout.rules import MESH_AXES, Spec
+from spmdplan.layout.rules import MESH_AXES, Axes, Spec
 
 Device = Any  # jax.Device is not a type that checkers can follow
 
@@ -78,18 +81,34 @@ def kernel_platform(device: Device) -> str:
     return "gpu" if capability and int(capability[1]) >= 8 else "cpu"
 
 
-def build_mesh(strategy: Strategy, devices: Sequence[Device]) -> Mesh:
-    axes = strategy.active(*MESH_AXES) or ("dp",)
+def nodes_of(devices: Sequence[Device]) -> list[list[Device]]:
+    """The devices, grouped by the NVLink domain or TPU slice that JAX reports."""
+    nodes = defaultdict(list)
+    for device in devices:
+        nodes[getattr(device, "slice_index", 0)].append(device)
+    return list(nodes.values())
+
+
+def build_mesh(strategy: Strategy, devices: Sequence[Device], order: Axes = MESH_AXES) -> Mesh:
+    """The last axes of `order` stay inside a node, as the planner priced them."""
+    axes = strategy.active(*order) or ("dp",)
     shape = tuple(strategy.sizes[axis] for axis in axes)
-    return Mesh(_arrange(shape, devices), axes, axis_types=(AxisType.Auto,) * len(axes))
+    return Mesh(_arrange(shape, nodes_of(devices)), axes, axis_types=(AxisType.Auto,) * len(axes))
 
 
-def _arrange(shape: tuple[int, ...], devices: Sequence[Device]) -> np.ndarray:
+def _arrange(shape: tuple[int, ...], nodes: list[list[Device]]) -> np.ndarray:
+    devices = [device for node in nodes for device in node]
     if devices[0].platform == "tpu":
-        try:
-            return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-        except (AssertionError, NotImplementedError, ValueError):
-            pass  # These chips are not one whole slice. Their own order is correct, only slower.
+        room, inside = len(nodes[0]), list[int]()
+        for size in reversed(shape):
+            inside.insert(0, math.gcd(size, room))
+            room //= inside[0]
+        # If these chips are not whole slices, their own order is correct too, only slower.
+        with contextlib.suppress(AssertionError, NotImplementedError, ValueError):
+            if len(nodes) == 1:
+                return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+            across = [size // near for size, near in zip(shape, inside)]
+            return mesh_utils.create_hybrid_device_mesh(inside, across, devices, allow_split_physical_axes=True)
     return np.array(devices).reshape(shape)
 
 

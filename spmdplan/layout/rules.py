@@ -5,8 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-# Outermost first. Neighbours on the last axis are neighbours in the machine, so tp gets the fastest links.
 MESH_AXES = ("pp", "dp", "fsdp", "cp", "tp")
+
+# Outermost first: neighbours on the last axis are neighbours in the machine. From dp to tp, each axis speaks more
+# often than the one before, or hides less of it. Where pp belongs depends on the microbatches, so each place is priced.
+MESH_ORDERS = (MESH_AXES, ("dp", "pp", "fsdp", "cp", "tp"), ("dp", "fsdp", "pp", "cp", "tp"))
 
 # The two logical names that mean something outside a model: a batch's rows, and a row's tokens.
 BATCH, LENGTH = "batch", "length"
@@ -41,7 +44,7 @@ class Rules:
 
 def ways(axes: Iterable[str], sizes: AxisSizes) -> int:
     """How many pieces these axes cut a dimension into."""
-    return math.prod(sizes[axis] for axis in axes)
+    return math.prod([sizes[axis] for axis in axes])
 
 
 def axes_of(spec: Spec) -> Axes:
@@ -54,7 +57,7 @@ def ceil_div(total: int, parts: int) -> int:
 
 def local_shape(shape: Shape, spec: Spec, sizes: AxisSizes) -> Shape:
     """One device's piece. A dimension that does not divide is padded at its end, as XLA pads it."""
-    return tuple(ceil_div(size, ways(axes, sizes)) for size, axes in zip(shape, spec))
+    return tuple([ceil_div(size, ways(axes, sizes)) if axes else size for size, axes in zip(shape, spec)])
 
 
 def padded_shape(shape: Shape, spec: Spec, sizes: AxisSizes) -> Shape:

@@ -69,7 +69,7 @@ def _sharded(mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Arr
     return mode.unpad(out, q.shape, spec)
 
 
-def _work(kernel: str, group: int, itemsize: int, backward: bool, sizes: Mapping[str, int], cp: int) -> Work:
+def attention_work(kernel: str, group: int, itemsize: int, backward: bool, sizes: Mapping[str, int], cp: int) -> Work:
     rows, length, head_dim = sizes["b"], sizes["l"] * cp, sizes["d"]
     heads = ceil_div(sizes["h"], cp)
     kv_heads = _kv_heads_read(sizes["h"], math.gcd(sizes["h"], group), cp).shape[1]
@@ -94,7 +94,7 @@ def _declaration(kernel: str, group: int, q: jax.Array, backward: bool) -> Kerne
     return Kernel(
         f"{kernel} attention",
         f"{inputs},blhd,blh,blhd->{inputs}" if backward else f"{inputs}->blhd,blh",
-        partial(_work, kernel, group, q.dtype.itemsize, backward),
+        partial(attention_work, kernel, group, q.dtype.itemsize, backward),
         whole="d",
         spans="l",
         groups=("k", "h"),

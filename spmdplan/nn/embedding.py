@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from spmdplan.layout.rules import Names, Spec, axes_of
+from spmdplan.layout.rules import Names, Spec
 from spmdplan.nn.axes import ROWS, Planning, Sharded, current_mode, named, noted, shard_offset
 from spmdplan.nn.declared import Kernel, Work, like
 from spmdplan.nn.parameters import names_of
@@ -65,10 +65,11 @@ def _scatter(
 
     def local(dy: jax.Array, ids: jax.Array) -> list[jax.Array]:
         zeros = jnp.zeros((entries, dy.shape[-1]), table.dtype)
-        return [zeros.at[_local_ids(ids, spec, entries)].add(dy.astype(table.dtype), mode="drop")[None]]
+        return [zeros.at[_local_ids(ids, spec, entries)].add(dy.astype(table.dtype), mode="drop")[None, None]]
 
-    [parts] = mode.per_device(local, [(dy, (*rows, spec[1])), (ids, rows)], [(axes_of(rows), *spec)])
-    return mode.pin(mode.total(parts, table.shape, spec), spec), None
+    [parts] = mode.per_device(local, [(dy, (*rows, spec[1])), (ids, rows)], [(*rows, *spec)])
+    by_rows = mode.pin(jax.lax.reduce_sum(parts, (1,)), (rows[0], *spec))  # the sum over rows is FSDP's scatter
+    return mode.pin(mode.total(by_rows, table.shape, spec), spec), None
 
 
 _lookup.defvjp(lambda *args: (_lookup(*args), args[3:]), _scatter)

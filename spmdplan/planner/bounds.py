@@ -9,9 +9,9 @@ from typing import NamedTuple
 from spmdplan.layout.layout import Strategy
 from spmdplan.layout.schedule import Schedule
 from spmdplan.planner.collectives import ROW_PARTS
-from spmdplan.planner.pricing import CAUSES, Price, Pricer
+from spmdplan.planner.pricing import Price, Pricer
 from spmdplan.planner.space import Space
-from spmdplan.planner.timing import seconds_by_axis
+from spmdplan.planner.timing import memory_seconds, seconds_by_axis
 
 _SLACK = 1 - 1e-9  # so that rounding cannot lift a bound above the price that it bounds
 _NARROWEST = 2  # bytes in which a weight can be gathered
@@ -32,6 +32,7 @@ class _Sharing(NamedTuple):
     state_bytes: int
     run_seconds: float  # of traffic for each run of the block
     step_seconds: float
+    handling_seconds: float = 0  # of casts and gradient sums for each run of the block
 
 
 class Bounds:
@@ -39,29 +40,60 @@ class Bounds:
         self._pricer, self._space, self._graph = pricer, space, pricer.graph
         self._layers = pricer.graph.objective.layers
         self._probes: dict[tuple[object, ...], tuple[dict[str, float], int]] = {}
+        self._least: dict[tuple[int, int], dict[int, tuple[int, int]]] = {}
         self._sharings: dict[tuple[object, ...], list[_Sharing]] = {}
 
     def for_shape(self, strategy: Strategy) -> Floor:
-        """Knows tp, cp, pp and sequence parallelism. `strategy` has the fastest remat policy."""
-        seconds, _ = self._probe(strategy)
-        runs = self._layers / strategy.pp
-        return Floor(
-            {cause: spent * runs / strategy.fsdp for cause, spent in seconds.items()},
-            0,
-            runs * strategy.microbatches,
+        """Knows tp, cp, pp, sequence parallelism and the remat policy, and bounds all larger microbatch counts."""
+        least = min(runs / count for count, (runs, _) in self._least_of(strategy).items())
+        return Floor(self._scaled(strategy, least), 0, self._least_of(strategy)[strategy.microbatches][0])
+
+    def for_microbatches(self, strategy: Strategy) -> Floor:
+        """Knows the remat policy and the microbatch count too."""
+        (runs, places), count = self._least_of(strategy)[strategy.microbatches], strategy.microbatches
+        held = self._probe(strategy)[1] * places // (strategy.fsdp * count)
+        return Floor(self._scaled(strategy, runs / count), held, runs)
+
+    def _scaled(self, strategy: Strategy, runs_each: float) -> dict[str, float]:
+        """The blocks' seconds, if a device runs one this often for each microbatch."""
+        seconds = self._probe(strategy)[0]
+        spent = {cause: once * runs_each / strategy.fsdp for cause, once in seconds.items()}
+        useful = seconds["compute"] * self._layers / strategy.pp / strategy.fsdp
+        ends = self._ends_seconds / strategy.devices
+        return spent | {
+            "compute": useful + ends,
+            "bubble": spent["compute"] - useful,
+            "pp": self._wire_seconds(strategy),
+        }
+
+    @cached_property
+    def _ends_seconds(self) -> float:
+        """The head's forward matmuls, at the peak rate of one device."""
+        head = self._pricer.segment(self._graph.head, Strategy())
+        return head.model_flops / self._pricer.peak_flops if self._graph.stream else 0
+
+    def _wire_seconds(self, shape: Strategy) -> float:
+        """The whole batch's stream is handed on each way, and shared for both ends, in however many microbatches."""
+        if shape.pp == 1 or (stream := self._graph.stream) is None:
+            return 0
+        links, size = (
+            self._pricer.best_links(shape),
+            math.prod(stream.shape) * stream.itemsize * shape.pp / shape.devices,
+        )
+        return 2 * (
+            links.seconds("collective-permute", ("pp",), size, 0) + links.seconds("all-reduce", ("pp",), size, 0)
         )
 
-    def for_microbatches(self, strategy: Strategy, virtual_stages: Sequence[int]) -> Floor:
-        """Knows the remat policy and the microbatch count too."""
-        seconds, residual_bytes = self._probe(strategy)
-        schedules = [Schedule(strategy.pp, n if strategy.pp > 1 else 1, strategy.microbatches) for n in virtual_stages]
-        runs = min(s.ticks_each_way * s.layers_per_chunk(self._layers) for s in schedules)
-        places = min(s.ring_slots * s.layers_per_chunk(self._layers) for s in schedules)
-        parts = strategy.fsdp * strategy.microbatches
-        spent = {cause: once * runs / parts for cause, once in seconds.items()}
-        useful = seconds["compute"] * self._layers / strategy.pp / strategy.fsdp
-        spent |= {"compute": useful, "bubble": spent["compute"] - useful}
-        return Floor(spent, residual_bytes * places // parts, runs)
+    def _least_of(self, shape: Strategy) -> dict[int, tuple[int, int]]:
+        """For each microbatch count: the fewest runs of the block, and places in the ring, that any schedule has."""
+        key = shape.fsdp, shape.pp
+        if key not in self._least:
+            self._least[key] = {}
+            for count, chunks in self._space.batching(shape).items():
+                schedules = [Schedule(shape.pp, n if shape.pp > 1 else 1, count) for n in chunks]
+                sizes = [(s.ticks_each_way, s.ring_slots, s.layers_per_chunk(self._layers)) for s in schedules]
+                self._least[key][count] = min(t * n for t, _, n in sizes), min(slots * n for _, slots, n in sizes)
+        return self._least[key]
 
     def for_schedule(self, strategy: Strategy) -> Floor:
         """Knows all but how the state is shared out."""
@@ -69,34 +101,34 @@ class Bounds:
         runs = schedule.ticks_each_way * schedule.layers_per_chunk(self._layers)
         return Floor(*self._pricer.stateless(strategy), runs)
 
+    def bare_price(self, strategy: Strategy, floor: Floor) -> Price:
+        """The floor, with a state that costs nothing."""
+        return self._price(strategy, floor, 0, 0)
+
     def best_price(self, strategy: Strategy, floor: Floor) -> Price:
         """The floor, with the state shared out in the fastest way that may fit, or else in the smallest."""
         sharings, room = self._sharings_of(strategy), self._pricer.room_bytes - floor.other_bytes
-        if fitting := [sharing for sharing in sharings if sharing.state_bytes <= room]:
-            seconds = min(self._exposed(floor, sharing) for sharing in fitting)
-        else:
-            seconds = 0
-        return self._price(strategy, floor, seconds, min(sharing.state_bytes for sharing in sharings))
+        seconds = min(self._exposed(floor, [sharing for sharing in sharings if sharing.state_bytes <= room]), default=0)
+        return self._price(strategy, floor, seconds, min([sharing.state_bytes for sharing in sharings]))
 
     def prices(self, strategy: Strategy, floor: Floor) -> Iterator[tuple[dict[str, int], Price]]:
         """The floor under each way to share out the state."""
-        for sharing in self._sharings_of(strategy):
-            yield (
-                sharing.choice,
-                self._price(strategy, floor, self._exposed(floor, sharing), sharing.state_bytes),
-            )
+        sharings = self._sharings_of(strategy)
+        for sharing, seconds in zip(sharings, self._exposed(floor, sharings)):
+            yield sharing.choice, self._price(strategy, floor, seconds, sharing.state_bytes)
 
-    def _exposed(self, floor: Floor, sharing: _Sharing) -> float:
+    def _exposed(self, floor: Floor, sharings: Sequence[_Sharing]) -> list[float]:
         # More compute would hide more, but never as much as it adds, so the sum is a bound all the same.
-        traffic, cover = (
-            sharing.run_seconds * floor.block_runs,
-            floor.seconds["compute"] + floor.seconds.get("bubble", 0),
-        )
-        return sharing.step_seconds + traffic - self._pricer.cluster.hardware.overlap * min(traffic, cover)
+        runs, overlap = floor.block_runs, self._pricer.cluster.hardware.overlap
+        cover = floor.seconds["compute"] + floor.seconds["bubble"]
+        return [
+            step + (run + handling) * runs - overlap * min(run * runs, cover + handling * runs)
+            for _, _, run, step, handling in sharings
+        ]
 
     def _price(self, strategy: Strategy, floor: Floor, state_seconds: float, state_bytes: int) -> Price:
-        seconds = {cause: floor.seconds.get(cause, 0) * _SLACK for cause in CAUSES}
-        seconds["dp"] += state_seconds * _SLACK
+        seconds = {cause: spent * _SLACK for cause, spent in floor.seconds.items()}
+        seconds["dp"] = seconds.get("dp", 0) + state_seconds * _SLACK
         return self._pricer.priced(strategy, seconds, {"floor": floor.other_bytes + state_bytes})
 
     def _probe(self, strategy: Strategy) -> tuple[dict[str, float], int]:
@@ -107,7 +139,7 @@ class Bounds:
         if key not in self._probes:
             price = self._pricer.segment(self._graph.block(strategy.remat), replace(strategy, fsdp=1, microbatches=1))
             own = [collective for collective in price.collectives if ROW_PARTS not in collective.axes]
-            seconds = seconds_by_axis(self._pricer.links(strategy), own) | {"compute": price.seconds}
+            seconds = seconds_by_axis(self._pricer.best_links(strategy), own) | {"compute": price.seconds}
             self._probes[key] = seconds, price.residual_bytes
         return self._probes[key]
 
@@ -142,7 +174,7 @@ class Bounds:
         if not elements or self._graph.coupling("batch"):
             return _Sharing(choice, state_bytes, 0, 0)
 
-        links, elements, layers = self._pricer.links(strategy), elements // shape.tp, self._layers / shape.pp
+        links, elements, layers = self._pricer.best_links(strategy), elements // shape.tp, self._layers / shape.pp
         # A parameter is scattered and gathered twice, or else, if it is left whole, all-reduced.
         run = (
             links.seconds("all-gather", ("fsdp",), elements * min(itemsize + 2 * _NARROWEST, 2 * itemsize), 0)
@@ -151,6 +183,8 @@ class Bounds:
         )
         one_pass = links.seconds("all-gather", replicas, elements / fsdp, 0) if replicas else 0
         reduction, gather = (4 * one_pass, _NARROWEST * one_pass) if zero else (8 * one_pass, 0)
+        summed = 1 if deferred or not zero else 1 / (dp * shape.cp)
+        handling = memory_seconds(self._pricer.cluster, elements / fsdp * (4 * _NARROWEST + 12 * summed))
         if deferred:
-            return _Sharing(choice, state_bytes, run, layers * (reduction + gather))
-        return _Sharing(choice, state_bytes, run + reduction, layers * gather)
+            return _Sharing(choice, state_bytes, run, layers * (reduction + gather), handling)
+        return _Sharing(choice, state_bytes, run + reduction, layers * gather, handling)

@@ -1,23 +1,15 @@
-"""Derives a segment's collectives: contracting a split dimension reduces, and a change of split moves data."""
+"""Derives a segment's collectives: contracting a split dimension reduces, and a change of split moves data.
+
+It follows which axes split what, and not their sizes, so one derivation serves every mesh with the same rules.
+"""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spmdplan.graph.ops import Labels, Op, Tensor
-from spmdplan.layout.rules import (
-    Axes,
-    AxisSizes,
-    Names,
-    Rules,
-    Spec,
-    axes_of,
-    ceil_div,
-    local_shape,
-    ways,
-    wire_spec,
-)
+from spmdplan.layout.rules import Axes, AxisSizes, Names, Rules, Shape, Spec, axes_of, local_shape, ways, wire_spec
 from spmdplan.nn.declared import Work
 from spmdplan.planner.flow import Flow
 from spmdplan.planner.rules import in_step
@@ -46,6 +38,24 @@ class PartialGradient(NamedTuple):
     count: int  # type: ignore[assignment]  # how often an inner loop makes such a term
 
 
+class Piece(NamedTuple):
+    """What one device holds of a tensor."""
+
+    shape: Shape
+    spec: Spec
+    itemsize: int
+    gathered: Axes = ()  # over these, it holds every device's piece
+
+    def bytes(self, sizes: AxisSizes) -> int:
+        return math.prod(local_shape(self.shape, self.spec, sizes)) * self.itemsize * ways(self.gathered, sizes)
+
+
+def likeness(flow: Flow, sizes: AxisSizes) -> tuple[bool, ...]:
+    """All that a derivation takes from the sizes."""
+    splits = sizes["tp"], sizes["pp"], sizes["tp"] * sizes["pp"]
+    return sizes["tp"] > 1, sizes["cp"] > 1, *(in_step(*pair, n) for pair in flow.grouped_sizes for n in splits)
+
+
 @dataclass
 class Derivation:
     """One segment under one set of rules."""
@@ -53,15 +63,14 @@ class Derivation:
     flow: Flow
     rules: Rules
     sizes: AxisSizes
-    collectives: list[Collective] = field(default_factory=list)
-    gradients: list[PartialGradient] = field(default_factory=list)
-    label_sizes: dict[Op, dict[Hashable, int]] = field(default_factory=dict)  # on one device
-    work: dict[Op, Work] = field(default_factory=dict)
-    extra_bytes: dict[Op, int] = field(default_factory=dict)  # gathered inputs, and outputs not yet scattered
+    # Each of the first two still lacks its size, which is that of the piece beside it.
+    collectives: list[tuple[Collective, Piece]] = field(default_factory=list)
+    gradients: list[tuple[PartialGradient, Piece]] = field(default_factory=list)
+    splits: dict[Op, dict[Hashable, Axes]] = field(default_factory=dict)  # of each matmul's and kernel's labels
+    extra: dict[Op, list[Piece]] = field(default_factory=dict)  # gathered inputs, and outputs not yet scattered
 
     def __post_init__(self) -> None:
         self._specs: dict[Names, Spec] = {}
-        self._bytes: dict[Tensor, int] = {}
         self._pending: dict[Tensor, tuple[Op, Spec, Axes]] = {}
         self._moved: set[tuple[Tensor, Spec, bool]] = set()
         for op in self.flow.segment.ops:
@@ -72,14 +81,20 @@ class Derivation:
             self._specs[names] = self.rules.spec(names)
         return self._specs[names]
 
-    def bytes(self, tensor: Tensor) -> int:
-        """What a device holds of a tensor between operations."""
-        if tensor not in self._bytes:
-            self._bytes[tensor] = self._bytes_as(tensor, self.spec(tensor.names))
-        return self._bytes[tensor]
+    def piece(self, tensor: Tensor, spec: Spec | None = None) -> Piece:
+        """By default, as the tensor rests between operations."""
+        own = self.spec(tensor.names) if spec is None else spec
+        return Piece(tensor.shape, own, self.flow.itemsize.get(tensor, tensor.itemsize))
 
-    def _bytes_as(self, tensor: Tensor, spec: Spec) -> int:
-        return math.prod(local_shape(tensor.shape, spec, self.sizes)) * self.flow.itemsize.get(tensor, tensor.itemsize)
+    def kernel_collectives(self, op: Op, work: Work) -> Iterator[Collective]:
+        """Those that a kernel runs by itself, whose sizes only it knows."""
+        assert op.kernel is not None
+        if axes := self.splits[op].get(op.kernel.normalises):
+            (count, size), why = work.statistics, f"softmax statistics over {op.names[op.kernel.normalises]}"
+            yield Collective("all-reduce", axes, "float32", size, count * op.count, self._placed(op, why))
+        for size in work.exchanged + work.exchanged_again * (op in self.flow.kept):
+            why = self._placed(op, f"{op.kernel.name} trades length for heads")
+            yield Collective("all-to-all", ("cp",), op.inputs[0].dtype, size, op.count, why)
 
     def _visit(self, op: Op) -> None:
         if op.is_uniform and not self._pending:
@@ -87,9 +102,7 @@ class Derivation:
         split = self._split(op)
         specs = [_spec_of(tensor, labels, split) for tensor, labels in op.labelled()]
         if op.kind in ("matmul", "kernel"):
-            self.label_sizes[op] = {
-                k: ceil_div(size, ways(split.get(k, ()), self.sizes)) for k, size in op.sizes.items()
-            }
+            self.splits[op] = split
 
         # Partial sums that are split alike are added before they are reduced.
         waiting = [self._pending.pop(tensor) for tensor in op.inputs if tensor in self._pending]
@@ -103,10 +116,8 @@ class Derivation:
         for tensor, spec in list(zip(op.inputs, specs))[op.kernel.transposes if op.kernel and is_exchanged else 0 :]:
             self._move(op, tensor, self.spec(tensor.names), spec)
         used = tuple(dict.fromkeys(axis for axes in split.values() for axis in axes))
-        if op.kernel:
-            self._kernel(op, split)
-            if op.kernel.transposes and self.sizes["tp"] > 1 and "tp" not in used:  # JAX sums over idle axes too
-                used += ("tp",)
+        if op.kernel and op.kernel.transposes and self.sizes["tp"] > 1 and "tp" not in used:
+            used += ("tp",)  # JAX sums over idle axes too
         for tensor, spec in zip(op.outputs, specs[len(op.inputs) :]):
             partial = () if op.kind in ("view", "map") else tuple(axis for axis in used if axis not in axes_of(spec))
             self._produce(tensor, op, spec, partial)
@@ -123,38 +134,14 @@ class Derivation:
             split[follower] = split[leader]
         return split
 
-    def _kernel(self, op: Op, split: dict[Hashable, Axes]) -> None:
-        assert op.kernel is not None
-        work = self.work[op] = op.kernel.work(self.label_sizes[op], self.sizes["cp"])
-        if axes := split.get(op.kernel.normalises):
-            count, size = work.statistics
-            self._add(
-                op,
-                "all-reduce",
-                axes,
-                "float32",
-                size,
-                f"softmax statistics over {op.names[op.kernel.normalises]}",
-                count,
-            )
-        for size in work.exchanged + work.exchanged_again * (op in self.flow.kept):
-            self._add(
-                op,
-                "all-to-all",
-                ("cp",),
-                op.inputs[0].dtype,
-                size,
-                f"{op.kernel.name} trades length for heads",
-            )
-
     def _produce(self, tensor: Tensor, op: Op, spec: Spec, partial: Axes) -> None:
         users = self.flow.users[tensor]
         if not partial:
             self._move(op, tensor, spec, self.spec(tensor.names))
         elif tensor in self.flow.bound_for:
             if path := self.flow.bound_for[tensor]:
-                elements = self._bytes_as(tensor, spec) // tensor.itemsize
-                self.gradients.append(PartialGradient(path, partial, tensor.dtype, tensor.itemsize, elements, op.count))
+                term = PartialGradient(path, partial, tensor.dtype, tensor.itemsize, 0, op.count)
+                self.gradients.append((term, self.piece(tensor, spec)))
         elif len(users) == 1 and users[0].primitive in ("add", "add_any") and users[0].is_uniform:
             self._pending[tensor] = op, spec, partial
         else:
@@ -165,11 +152,11 @@ class Derivation:
         resting = self.spec(tensor.names)
         target = wire_spec(resting, self.sizes) if "pp" in partial and "tp" in partial else resting
         if scattered := tuple(axis for axis in partial if axis in axes_of(target)):
-            self._add(op, "reduce-scatter", scattered, tensor.dtype, self._bytes_as(tensor, spec), why)
-            self.extra_bytes[op] = self.extra_bytes.get(op, 0) + self._bytes_as(tensor, spec)
+            self._add(op, "reduce-scatter", scattered, tensor.dtype, self.piece(tensor, spec), why)
+            self.extra.setdefault(op, []).append(self.piece(tensor, spec))
             spec = tuple(own + tuple(axis for axis in axes if axis in scattered) for own, axes in zip(spec, target))
         if others := tuple(axis for axis in partial if axis not in scattered):
-            self._add(op, "all-reduce", others, tensor.dtype, self._bytes_as(tensor, spec), why)
+            self._add(op, "all-reduce", others, tensor.dtype, self.piece(tensor, spec), why)
         self._move(op, tensor, spec, resting)
 
     def _move(self, op: Op, tensor: Tensor, have: Spec, want: Spec) -> None:
@@ -181,17 +168,19 @@ class Derivation:
         if not lost:
             return
         is_exchange = set(lost) <= set(axes_of(want))
-        size = self._bytes_as(tensor, have) * (1 if is_exchange else ways(lost, self.sizes))
-        self.extra_bytes[op] = self.extra_bytes.get(op, 0) + size
+        piece = self.piece(tensor, have)._replace(gathered=() if is_exchange else lost)
+        self.extra.setdefault(op, []).append(piece)
         key = self.flow.source(tensor), want, op in self.flow.in_backward
         if key not in self._moved:
             self._moved.add(key)
             why = f"{op.title} needs {_shown(tensor)} {'split otherwise' if is_exchange else 'whole'}"
-            self._add(op, "all-to-all" if is_exchange else "all-gather", lost, tensor.dtype, size, why)
+            self._add(op, "all-to-all" if is_exchange else "all-gather", lost, tensor.dtype, piece, why)
 
-    def _add(self, op: Op, kind: str, axes: Axes, dtype: str, size: int, why: str, count: int = 1) -> None:
-        where = f"{self.flow.segment.name}, {'backward' if op in self.flow.in_backward else 'forward'}"
-        self.collectives.append(Collective(kind, axes, dtype, size, count * op.count, f"{where}: {why}"))
+    def _add(self, op: Op, kind: str, axes: Axes, dtype: str, piece: Piece, why: str) -> None:
+        self.collectives.append((Collective(kind, axes, dtype, 0, op.count, self._placed(op, why)), piece))
+
+    def _placed(self, op: Op, why: str) -> str:
+        return f"{self.flow.segment.name}, {'backward' if op in self.flow.in_backward else 'forward'}: {why}"
 
 
 def _spec_of(tensor: Tensor, labels: Labels, split: dict[Hashable, Axes]) -> Spec:

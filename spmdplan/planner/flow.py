@@ -43,6 +43,8 @@ class Flow:
         # The kernels whose results a block's remat policy keeps.
         kernels = (op for op in segment.forward if op.kernel and segment.name == "block")
         self.kept = {op for op in kernels if self.residuals.intersection(op.outputs)}
+        groups = ((op, op.kernel.groups) for op in segment.ops if op.kernel and op.kernel.groups)
+        self.grouped_sizes = {(op.sizes[follower], op.sizes[leader]) for op, (follower, leader) in groups}
 
     def source(self, tensor: Tensor) -> Tensor:
         """The tensor of which this is a view."""

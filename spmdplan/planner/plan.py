@@ -1,9 +1,13 @@
 """A plan: the chosen layout, and the document that explains it."""
 
+import contextlib
 import copy
+import gc
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from spmdplan.config.schema import Pins
@@ -11,17 +15,18 @@ from spmdplan.errors import DoesNotFitError
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.layout import Layout, Placement, Strategy
-from spmdplan.layout.rules import LENGTH, padded_shape
+from spmdplan.layout.rules import MESH_ORDERS, Axes, padded_shape
 from spmdplan.layout.schedule import IDLE, Schedule
 from spmdplan.nn.objective import Objective
 from spmdplan.planner.notes import notes
 from spmdplan.planner.pricing import Price, Pricer
+from spmdplan.planner.reasons import what_bounds, why_it_lost
 from spmdplan.planner.remedies import remedies
+from spmdplan.planner.saved import FORMAT, save
 from spmdplan.planner.search import Search
 from spmdplan.planner.space import Space
+from spmdplan.planner.timing import Links
 from spmdplan.report.plan import misfit_text, plan_text
-
-FORMAT = 1
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +43,10 @@ class Plan:
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self._document)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the small file that `train` takes as its `plan`."""
+        save(self._document, Path(path).expanduser())
+
     def __repr__(self) -> str:
         return plan_text(self._document)
 
@@ -46,9 +55,9 @@ def layout_of(plan: Plan) -> Layout:
     return plan._layout
 
 
-def described(plan: Plan, model: Mapping[str, Any]) -> Plan:
-    """The plan, with what a config says of its model."""
-    return Plan(plan._layout, plan._document | {"model": dict(model)})
+def with_entries(plan: Plan, **entries: Any) -> Plan:
+    """The plan, with what only its caller knows: a config's model, a budget or a comparison."""
+    return Plan(plan._layout, plan._document | entries)
 
 
 def require_fit(plan: Plan) -> None:
@@ -56,27 +65,52 @@ def require_fit(plan: Plan) -> None:
         raise DoesNotFitError(misfit_text(plan._document))
 
 
-def make_plan(objective: Objective, cluster: Cluster, pins: Pins) -> Plan:
-    graph = Graph(
-        objective, cluster.hardware.platform if cluster.hardware.fused_attention else "cpu", pins.remat or "none"
-    )
-    space = Space(graph, cluster.devices, pins)
-    pricer = Pricer(graph, cluster, pins.rules)
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes a million small objects and frees few. Python's collector would take a quarter of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collection()
+def trace(objective: Objective, cluster: Cluster, pins: Pins) -> Graph:
+    platform = cluster.hardware.platform if cluster.hardware.fused_attention else "cpu"
+    return Graph(objective, platform, pins.remat or "none")
+
+
+@_without_collection()
+def make_plan(
+    graph: Graph, cluster: Cluster, pins: Pins, mesh_orders: Sequence[Axes] = MESH_ORDERS, with_remedies: bool = True
+) -> Plan:
+    objective, space = graph.objective, Space(graph, cluster.devices, pins)
+    pricer = Pricer(graph, cluster, pins.rules, mesh_orders)
+
+    def crossing(price: Price) -> Axes:
+        return Links(cluster, price.strategy.sizes, price.mesh_order).crossing
+
     ranking = Search(pricer, space).ranking()
     best = ranking.best
-    layout = pricer.layout(best.strategy)
-    lengths = (size for t in graph.batch for name, size in zip(t.names, t.shape) if name == LENGTH)
+    layout = pricer.layout(best)
     device_seconds = best.step_seconds * cluster.devices
     collectives = sorted(pricer.collectives(best.strategy), key=lambda c: -c.bytes * c.count)
     document = {
         "format": FORMAT,
         "model": None,
-        "cluster": {"device": cluster.hardware.name, "devices": cluster.devices},
+        "cluster": cluster.description,
         "parameters": sum(math.prod(tensor.shape) for tensor in graph.parameters.values()),
         **_summary(best),
-        "tokens_per_second_per_device": objective.rows * next(lengths, 1) / device_seconds,
+        "tokens_per_second_per_device": objective.rows * next(iter(graph.lengths), 1) / device_seconds,
         "mfu": pricer.model_flops / device_seconds / pricer.peak_flops,
         "seconds": best.seconds,
+        "bound": what_bounds(best, crossing(best)),
+        "mesh_order": list(best.mesh_order),
+        "crosses_network": list(crossing(best)),
+        "pinned_rules": {name: list(axes) for name, axes in pins.rules.items()},
         "pinned": [key for key, value in pins if value not in (None, {})],
         "rules": {name: list(axes) for name, axes in layout.rules.pairs},
         "kernels": sorted(
@@ -86,9 +120,14 @@ def make_plan(objective: Objective, cluster: Cluster, pins: Pins) -> Plan:
         "stages": _stages(best.strategy, objective.layers),
         "collectives": [collective._asdict() | {"axes": list(collective.axes)} for collective in collectives],
         "candidates": ranking.candidates,
-        "alternatives": [_summary(price) for price in ranking.alternatives],
+        "alternatives": [
+            _summary(price) | {"why": why_it_lost(price, best, crossing(price))} for price in ranking.alternatives
+        ],
+        "eliminated": ranking.eliminated,
+        "budget": None,
+        "comparison": [],
         "notes": notes(pricer, layout, pins),
-        "remedies": [] if best.fits else remedies(pricer, pins, best),
+        "remedies": remedies(pricer, pins, best) if with_remedies and not best.fits else [],
     }
     return Plan(layout, document)
 

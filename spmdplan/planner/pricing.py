@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,13 +11,13 @@ from spmdplan.graph.optimizer import optimizer_state
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.layout import Layout, Strategy
-from spmdplan.layout.rules import BATCH, MESH_AXES, Axes, Rules, local_shape, wire_spec
+from spmdplan.layout.rules import BATCH, MESH_AXES, MESH_ORDERS, Axes, AxisSizes, Rules, wire_spec
 from spmdplan.layout.schedule import Schedule
 from spmdplan.planner import timing
-from spmdplan.planner.collectives import ROW_PARTS, Collective
+from spmdplan.planner.collectives import ROW_PARTS, Collective, Derivation, Piece, likeness
 from spmdplan.planner.flow import Flow
 from spmdplan.planner.rules import RuleBook
-from spmdplan.planner.segments import SegmentPrice, price_segment
+from spmdplan.planner.segments import Formula, SegmentPrice
 from spmdplan.planner.state import StatePrice
 from spmdplan.planner.timing import seconds_by_axis
 
@@ -30,6 +30,7 @@ class Price:
     strategy: Strategy
     memory_bytes: dict[str, int]
     seconds: dict[str, float]
+    mesh_order: Axes = MESH_AXES
 
     @cached_property
     def step_seconds(self) -> float:
@@ -58,21 +59,31 @@ class _Use:
 class Pricer:
     """Prices strategies for one graph on one cluster. Whatever two of them share is worked out once."""
 
-    def __init__(self, graph: Graph, cluster: Cluster, pinned_rules: Mapping[str, Axes]) -> None:
-        self.graph, self.cluster = graph, cluster
+    def __init__(
+        self,
+        graph: Graph,
+        cluster: Cluster,
+        pinned_rules: Mapping[str, Axes],
+        mesh_orders: Sequence[Axes] = MESH_ORDERS,
+    ) -> None:
+        self.graph, self.cluster, self._mesh_orders = graph, cluster, mesh_orders
         self.book = RuleBook(graph, pinned_rules)
         self._optimizer = optimizer_state(graph.objective)
         self._flows: dict[Segment, Flow] = {}
+        self._formulas: dict[tuple[object, ...], Formula] = {}
+        self._run_seconds: dict[tuple[SegmentPrice, timing.Links], dict[str, float]] = {}
+        self._streams: dict[tuple[object, ...], tuple[int, int]] = {}
         self._segments: dict[tuple[object, ...], SegmentPrice] = {}
         self._states: dict[tuple[object, ...], StatePrice] = {}
-        self._links: dict[tuple[int, ...], timing.Links] = {}
+        self._links: dict[tuple[int, ...], tuple[list[timing.Links], timing.Links]] = {}
         self._capacity = cluster.capacity_bytes
         self.room_bytes = self._capacity - int(RESERVE * self._capacity)
 
-    def layout(self, strategy: Strategy) -> Layout:
-        graph = self.graph
+    def layout(self, price: Price) -> Layout:
+        graph, strategy = self.graph, price.strategy
         return Layout(
             strategy=strategy,
+            mesh_order=price.mesh_order,
             rules=self.book.rules(strategy),
             parameters=self._state(strategy).places,
             replica_axes=self.replica_axes(strategy),
@@ -87,7 +98,7 @@ class Pricer:
     def model_flops(self) -> float:
         """Of a step with nothing split, padded or recomputed: the backward pass counts as two forward ones."""
         whole = {**dict.fromkeys(MESH_AXES, 1), ROW_PARTS: 1}
-        forward = [price_segment(self._flow(s), Rules(), whole, self.cluster).model_flops for s in self.graph.segments]
+        forward = [self._price_segment(s, Rules(), whole).model_flops for s in self.graph.segments]
         return 3 * (sum(forward) + (forward[1] * (self.graph.objective.layers - 1) if self.graph.embed else 0))
 
     @cached_property
@@ -102,8 +113,18 @@ class Pricer:
         return self._state(Strategy()).memory_bytes
 
     def price(self, strategy: Strategy) -> Price:
-        uses, state, links = self._uses(strategy), self._state(strategy), self.links(strategy)
-        seconds = self._stateless_seconds(strategy, uses)
+        """Under the order of the mesh in which it is fastest."""
+        uses, state = self._uses(strategy), self._state(strategy)
+        options = {links.order: self._seconds(strategy, uses, state, links) for links in self._mesh(strategy)[0]}
+        order = min(options, key=lambda order: sum(options[order].values()))
+        working = max(use.working_bytes + state.gathered_bytes(use.segment) for use in uses)
+        kinds = {"activations": self._activation_bytes(strategy, uses), "working": working}
+        return self.priced(strategy, options[order], state.memory_bytes | kinds, order)
+
+    def _seconds(
+        self, strategy: Strategy, uses: list[_Use], state: StatePrice, links: timing.Links
+    ) -> dict[str, float]:
+        seconds = self._stateless_seconds(strategy, uses, links)
         for use in uses:
             handling = timing.memory_seconds(self.cluster, state.handling_bytes(use.segment))
             seconds["compute"] += handling * use.useful_runs
@@ -116,51 +137,47 @@ class Pricer:
         seconds["compute"] += timing.memory_seconds(self.cluster, state.update_bytes)
         for axis, spent in state.traffic_seconds(None, (), links).items():
             seconds[axis] += spent
-
-        working = max(use.working_bytes + state.gathered_bytes(use.segment) for use in uses)
-        kinds = {"activations": self._activation_bytes(strategy, uses), "working": working}
-        return self.priced(strategy, seconds, state.memory_bytes | kinds)
+        return seconds
 
     def stateless(self, strategy: Strategy) -> tuple[dict[str, float], int]:
-        """The seconds and the bytes that do not depend on how the state is shared out."""
+        """The seconds and the bytes that do not depend on how the state is shared out, on the best links."""
         uses = self._uses(strategy)
         held = self._activation_bytes(strategy, uses) + max(use.working_bytes for use in uses)
-        return self._stateless_seconds(strategy, uses), held
+        return self._stateless_seconds(strategy, uses, self.best_links(strategy)), held
 
-    def priced(self, strategy: Strategy, seconds: dict[str, float], kinds: dict[str, int]) -> Price:
+    def priced(
+        self, strategy: Strategy, seconds: dict[str, float], kinds: dict[str, int], order: Axes = MESH_AXES
+    ) -> Price:
         totals = {
             "peak": sum(kinds.values()),
             "reserve": self._capacity - self.room_bytes,
             "capacity": self._capacity,
         }
-        return Price(strategy, totals | kinds, seconds)
+        return Price(strategy, totals | kinds, seconds, order)
 
     def collectives(self, strategy: Strategy) -> list[Collective]:
         """All that a step runs, with equal ones counted together."""
         uses, state = self._uses(strategy), self._state(strategy)
-        found = [
-            *self._activation_traffic(strategy, uses),
-            *self._wire_traffic(strategy),
-            *state.step_traffic,
-        ]
+        found = [*self._wire_traffic(strategy), *state.step_traffic]
         for use in uses:
-            found += [c._replace(count=c.count * use.runs) for c in state.traffic(use.segment, use.price.gradients)]
+            each_run = *_activation_traffic(strategy, use.price), *state.traffic(use.segment, use.price.gradients)
+            found += [c._replace(count=c.count * use.runs) for c in each_run]
         counts: dict[Collective, int] = defaultdict(int)
         for collective in found:
             axes = tuple(axis for axis in MESH_AXES if axis in collective.axes)
             counts[collective._replace(axes=axes, count=0)] += collective.count
         return [collective._replace(count=count) for collective, count in counts.items()]
 
-    def _stateless_seconds(self, strategy: Strategy, uses: list[_Use]) -> dict[str, float]:
-        traffic = [*self._activation_traffic(strategy, uses), *self._wire_traffic(strategy)]
-        return (
-            dict.fromkeys(CAUSES, 0.0)
-            | seconds_by_axis(self.links(strategy), traffic)
-            | {
-                "compute": sum(use.price.seconds * use.useful_runs for use in uses),
-                "bubble": sum(use.price.seconds * (use.runs - use.useful_runs) for use in uses),
-            }
-        )
+    def _stateless_seconds(self, strategy: Strategy, uses: list[_Use], links: timing.Links) -> dict[str, float]:
+        seconds = dict.fromkeys(CAUSES, 0.0) | seconds_by_axis(links, self._wire_traffic(strategy))
+        for use in uses:
+            if (key := (use.price, links)) not in self._run_seconds:
+                self._run_seconds[key] = seconds_by_axis(links, _activation_traffic(strategy, use.price))
+            for axis, spent in self._run_seconds[key].items():
+                seconds[axis] += spent * use.runs
+            seconds["compute"] += use.price.seconds * use.useful_runs
+            seconds["bubble"] += use.price.seconds * (use.runs - use.useful_runs)
+        return seconds
 
     def _activation_bytes(self, strategy: Strategy, uses: list[_Use]) -> int:
         graph, schedule = self.graph, Schedule.of(strategy)
@@ -191,15 +208,16 @@ class Pricer:
         if key not in self._segments:
             rules = self.book.rules(replace(strategy, dp=1, fsdp=1, pp=pp))
             rules = Rules(((BATCH, (ROW_PARTS,)), *rules.pairs))
-            self._segments[key] = price_segment(
-                self._flow(segment), rules, {**strategy.sizes, ROW_PARTS: parts}, self.cluster
-            )
+            self._segments[key] = self._price_segment(segment, rules, {**strategy.sizes, ROW_PARTS: parts})
         return self._segments[key]
 
-    def _flow(self, segment: Segment) -> Flow:
+    def _price_segment(self, segment: Segment, rules: Rules, sizes: AxisSizes) -> SegmentPrice:
         if segment not in self._flows:
             self._flows[segment] = Flow(segment, self.graph.compute_dtypes)
-        return self._flows[segment]
+        key = segment, rules, likeness(self._flows[segment], sizes)
+        if key not in self._formulas:
+            self._formulas[key] = Formula(Derivation(self._flows[segment], rules, sizes))
+        return self._formulas[key].price(sizes, self.cluster)
 
     def _state(self, strategy: Strategy) -> StatePrice:
         replica_axes = self.replica_axes(strategy)
@@ -216,10 +234,18 @@ class Pricer:
             self._states[key] = StatePrice(self.graph, self.book, self._optimizer, strategy, replica_axes)
         return self._states[key]
 
-    def links(self, strategy: Strategy) -> timing.Links:
+    def best_links(self, strategy: Strategy) -> timing.Links:
+        return self._mesh(strategy)[1]
+
+    def _mesh(self, strategy: Strategy) -> tuple[list[timing.Links], timing.Links]:
+        """The links of each order that keeps other groups inside a node, and a bound on them all."""
         key = tuple(strategy.sizes.values())
         if key not in self._links:
-            self._links[key] = timing.Links(self.cluster, strategy.sizes)
+            options: list[timing.Links] = []
+            for order in self._mesh_orders:
+                links = timing.Links(self.cluster, strategy.sizes, order)
+                options += [links] * all(links.in_node != other.in_node for other in options)
+            self._links[key] = options, timing.BestLinks(options)
         return self._links[key]
 
     def replica_axes(self, strategy: Strategy) -> Axes:
@@ -227,22 +253,21 @@ class Pricer:
         wanted = strategy.dp > 1 and (strategy.microbatches > 1 or self.graph.stream is not None)
         return strategy.active("dp", "cp") if wanted and not self.graph.coupling(BATCH) else strategy.active("cp")
 
-    def _activation_traffic(self, strategy: Strategy, uses: list[_Use]) -> Iterator[Collective]:
-        rows = strategy.active("dp", "fsdp")
-        for use in uses:
-            for c in use.price.collectives:
-                if axes := (*rows, *(axis for axis in c.axes if axis != ROW_PARTS)) if ROW_PARTS in c.axes else c.axes:
-                    yield Collective(c.kind, axes, c.dtype, c.bytes, c.count * use.runs, c.why)
-
     def _stream_bytes(self, strategy: Strategy) -> tuple[int, int]:
         """A microbatch's stream on one device: inside a stage, and between stages."""
         stream = self.graph.stream
         assert stream is not None
-        shape = (stream.shape[0] // strategy.microbatches, *stream.shape[1:])
-        spec = self.book.rules(strategy).spec(stream.names)
-        wire = wire_spec(spec, strategy.sizes) if strategy.pp > 1 else spec
-        inside, between = (math.prod(local_shape(shape, own, strategy.sizes)) * stream.itemsize for own in (spec, wire))
-        return inside, between
+        parts = strategy.dp * strategy.fsdp * strategy.microbatches
+        key = parts, strategy.tp, strategy.cp, strategy.pp > 1, strategy.sequence_parallel
+        if key not in self._streams:
+            shape, sizes = (stream.shape[0] // strategy.microbatches, *stream.shape[1:]), strategy.sizes
+            spec = self.book.rules(strategy).spec(stream.names)
+            wire = wire_spec(spec, sizes) if strategy.pp > 1 else spec
+            self._streams[key] = (
+                Piece(shape, spec, stream.itemsize).bytes(sizes),
+                Piece(shape, wire, stream.itemsize).bytes(sizes),
+            )
+        return self._streams[key]
 
     def _wire_traffic(self, strategy: Strategy) -> Iterator[Collective]:
         if strategy.pp == 1 or self.graph.stream is None:
@@ -268,3 +293,13 @@ class Pricer:
                 handovers + 2 * count,
                 "joins the stream after it crosses pp",
             )
+
+
+def _activation_traffic(strategy: Strategy, price: SegmentPrice) -> Iterator[Collective]:
+    """The collectives of one run of a segment, on the mesh's own axes."""
+    rows = strategy.active("dp", "fsdp")
+    for c in price.collectives:
+        if ROW_PARTS not in c.axes:
+            yield c
+        elif axes := (*rows, *(axis for axis in c.axes if axis != ROW_PARTS)):
+            yield c._replace(axes=axes)

@@ -1,16 +1,18 @@
 """When nothing fits: the changes that would make it."""
 
+import bisect
 import contextlib
 
 from spmdplan.config.schema import Pins
 from spmdplan.errors import InputError
 from spmdplan.layout.cluster import GIB, Cluster
-from spmdplan.layout.rules import MESH_AXES
+from spmdplan.layout.rules import LENGTH, MESH_AXES
 from spmdplan.planner.pricing import Price, Pricer
 from spmdplan.planner.search import Search
 from spmdplan.planner.space import Space
 
 _MOST_DOUBLINGS = 10
+_SHORTEST = 128  # a shorter row is no remedy that anyone would take
 
 
 def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
@@ -26,14 +28,37 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
         freed = f", with {', '.join(held)} free" if held else ""
         # With the state split perfectly and nothing else in memory, it would take this many.
         least = sum(pricer.whole_state_bytes.values()) / memory["capacity"]
-        for devices in (cluster.devices << doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
-            if devices >= least and _fits(
-                Pricer(pricer.graph, Cluster(cluster.hardware, devices), pins.rules), _freed(pins, held)
-            ):
+        for devices in _larger_counts(cluster):
+            larger = Pricer(pricer.graph, Cluster(cluster.hardware, devices), pins.rules)
+            if devices >= least and _fits(larger, _freed(pins, held)):
                 found.append(f"use cluster.devices = {devices}{freed}")
                 break
+    if length := _shorter_length(pricer, pins):
+        found.append(f"use data.seq_len = {length}")
     needed = memory["peak"] / (1 - memory["reserve"] / memory["capacity"]) / cluster.hardware.pool_fraction
     return [*found, f"use devices with {needed * 1.005 / GIB:.3g} GiB of memory".replace("e+0", "e")]
+
+
+def _larger_counts(cluster: Cluster) -> list[int]:
+    """Steps of a half and a third, in whole nodes once there is more than one."""
+    node = cluster.hardware.devices_per_node
+    counts = {cluster.devices * factor * 2**doublings // 2 for doublings in range(_MOST_DOUBLINGS) for factor in (3, 4)}
+    return sorted(count for count in counts if count > cluster.devices and (count <= node or count % node == 0))
+
+
+def _shorter_length(pricer: Pricer, pins: Pins) -> int | None:
+    """The longest half, quarter and so on of the rows that fits. Each is traced, so it is found by bisection."""
+    graph, cluster = pricer.graph, pricer.cluster
+    if sum(pricer.whole_state_bytes.values()) > cluster.devices * pricer.room_bytes or not graph.lengths:
+        return None
+    lengths = [length for n in range(1, _MOST_DOUBLINGS) if (length := graph.lengths[0] >> n) >= _SHORTEST]
+
+    def fits(length: int) -> bool:
+        shorter = graph.resized(LENGTH, lambda _: length)
+        return shorter is not None and _fits(Pricer(shorter, cluster, pins.rules), pins)
+
+    at = bisect.bisect_left(lengths, True, key=fits)
+    return lengths[at] if at < len(lengths) else None
 
 
 def _freed(pins: Pins, keys: list[str]) -> Pins:

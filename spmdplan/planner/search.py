@@ -5,14 +5,16 @@ Each branch carries a price that none of its strategies can beat, so leaving it 
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from spmdplan.layout.layout import Strategy
+from spmdplan.layout.layout import Remat, Strategy
 from spmdplan.planner.bounds import Bounds, Floor
 from spmdplan.planner.pricing import Price, Pricer
+from spmdplan.planner.reasons import cause_of_loss
 from spmdplan.planner.space import Space
 
 ALTERNATIVES = 5
@@ -23,11 +25,13 @@ class Ranking:
     best: Price
     alternatives: list[Price]
     candidates: int
+    eliminated: dict[str, int]  # how many candidates lost by each cause
 
 
 @dataclass(frozen=True)
 class _Branch:
     floor: Price
+    size: int  # the strategies under it
     children: Callable[[], Iterable["_Branch"]] | None = None  # None for one strategy at its exact price
 
 
@@ -42,6 +46,7 @@ class Search:
         self._heap: list[tuple[tuple[bool, float], int, _Branch]] = []
         self._order = itertools.count()
         self._settled: set[tuple[int, ...]] = set()  # meshes whose other strategies are of no more interest
+        self._dropped: list[_Branch] = []
         self._push(map(self._shape, space.shapes()))
 
     def anything_fits(self) -> bool:
@@ -60,7 +65,11 @@ class Search:
                     break
         others = [price for price in found if price not in leaders.values()]
         best, *alternatives = [*leaders.values(), *others][: ALTERNATIVES + 1]
-        return Ranking(best, sorted(alternatives, key=merit), self._space.size)
+        eliminated: Counter[str] = Counter()
+        priced = (_Branch(price, 1) for price in found[1:])
+        for branch in (*priced, *self._dropped, *(entry[-1] for entry in self._heap)):
+            eliminated[cause_of_loss(branch.floor, best)] += branch.size
+        return Ranking(best, sorted(alternatives, key=merit), eliminated.total() + 1, dict(eliminated.most_common()))
 
     def _in_order(self, only_fitting: bool = False) -> Iterator[Price]:
         while self._heap and (self._heap[0][-1].floor.fits or not only_fitting):
@@ -77,32 +86,48 @@ class Search:
     def _shape(self, shape: Strategy) -> _Branch:
         space, bounds = self._space, self._bounds
         batching = space.batching(shape)
+        sizes = {count: len(chunks) * len(space.sharings(shape, count)) for count, chunks in batching.items()}
+        each = sum(sizes.values())
 
-        def children() -> Iterator[_Branch]:
-            for remat, count in itertools.product(space.remats, batching):
+        def fewest(remat: Remat) -> list[Strategy]:
+            """One microbatch reduces its gradients otherwise than several do; of several, the fewest is the bound."""
+            return [replace(shape, remat=remat, microbatches=count) for count in list(batching)[:2]]
+
+        def policies(remat: Remat, *slower: Remat) -> Iterator[_Branch]:
+            floor = min(
+                (bounds.best_price(strategy, bounds.for_shape(strategy)) for strategy in fewest(remat)), key=merit
+            )
+            yield _Branch(floor, each, partial(counts, remat))
+            if slower:
+                yield _Branch(floor, len(slower) * each, partial(policies, *slower))
+
+        def counts(remat: Remat) -> Iterator[_Branch]:
+            for count in batching:
                 strategy = replace(shape, remat=remat, microbatches=count)
-                floor = bounds.best_price(strategy, bounds.for_microbatches(strategy, batching[count]))
-                yield _Branch(floor, partial(self._schedules, strategy))
+                floor = bounds.best_price(strategy, bounds.for_microbatches(strategy))
+                yield _Branch(floor, sizes[count], partial(self._schedules, strategy))
 
-        # One microbatch reduces its gradients otherwise than several do, and among several the fewest is the bound.
-        fewest = [replace(shape, remat=space.remats[0], microbatches=count) for count in list(batching)[:2]]
-        floors = [bounds.best_price(strategy, bounds.for_shape(strategy)) for strategy in fewest]
-        return _Branch(min(floors, key=merit), children)
+        first = replace(shape, remat=space.remats[0], microbatches=next(iter(batching)))
+        floor = bounds.bare_price(first, bounds.for_shape(first))
+        return _Branch(floor, len(space.remats) * each, partial(policies, *space.remats))
 
     def _schedules(self, shape: Strategy) -> Iterator[_Branch]:
+        size = len(self._space.sharings(shape, shape.microbatches))
         for virtual_stages in self._space.batching(shape)[shape.microbatches]:
             strategy = replace(shape, virtual_stages=virtual_stages)
             floor = self._bounds.for_schedule(strategy)
-            yield _Branch(self._bounds.best_price(strategy, floor), partial(self._sharings, strategy, floor))
+            yield _Branch(self._bounds.best_price(strategy, floor), size, partial(self._sharings, strategy, floor))
 
     def _sharings(self, strategy: Strategy, floor: Floor) -> Iterator[_Branch]:
         for choice, price in self._bounds.prices(strategy, floor):
-            yield _Branch(price, partial(self._exact, price, choice))
+            yield _Branch(price, 1, partial(self._exact, price, choice))
 
     def _exact(self, floor: Price, choice: dict[str, Any]) -> Iterator[_Branch]:
         strategy = replace(floor.strategy, **choice)
-        if _mesh(strategy) not in self._settled:
-            yield _Branch(self._pricer.price(strategy))
+        if _mesh(strategy) in self._settled:
+            self._dropped.append(_Branch(floor, 1))
+        else:
+            yield _Branch(self._pricer.price(strategy), 1)
 
 
 def _mesh(strategy: Strategy) -> tuple[int, ...]:

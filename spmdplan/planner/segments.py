@@ -1,18 +1,22 @@
 """The price of running a segment once on one device: a roofline for each kernel, and the memory that is live."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from spmdplan.graph.ops import Op
 from spmdplan.layout.cluster import Cluster
-from spmdplan.layout.rules import AxisSizes, Rules
+from spmdplan.layout.rules import AxisSizes, ceil_div, ways
+from spmdplan.nn.declared import Work
 from spmdplan.planner import timing
 from spmdplan.planner.collectives import Collective, Derivation, PartialGradient
-from spmdplan.planner.flow import Flow, Launch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SegmentPrice:
     seconds: float  # forward and backward, with no communication
     model_flops: float  # of the forward pass
@@ -22,58 +26,69 @@ class SegmentPrice:
     gradients: list[PartialGradient]
 
 
-def price_segment(flow: Flow, rules: Rules, sizes: AxisSizes, cluster: Cluster) -> SegmentPrice:
-    derived = Derivation(flow, rules, sizes)
-    seconds = model_flops = 0.0
-    live = {tensor: derived.bytes(tensor) for tensor in flow.segment.streams[-2:-1]}
-    total = peak = sum(live.values())
-    for launch in flow.launches:
-        op = launch.op
-        kernel_seconds, flops = _roofline(launch, derived, cluster)
-        seconds += op.count * (kernel_seconds + timing.launch_seconds(cluster))
-        model_flops += 0 if op in flow.in_backward else op.count * flops
-        for tensor in op.outputs:
-            live[tensor] = derived.bytes(tensor)
-            total += live[tensor]
-        scratch = int(derived.work[op].scratch_bytes) if op.kernel else 0
-        peak = max(peak, total + scratch + derived.extra_bytes.get(op, 0))
-        total -= sum(live.pop(tensor, 0) for tensor in launch.frees)
-    residual = sum(map(derived.bytes, flow.residuals)) + sum(derived.work[op].kept_bytes for op in flow.kept)
-    return SegmentPrice(seconds, model_flops, residual, max(peak, residual), derived.collectives, derived.gradients)
+class Formula:
+    """A derivation's costs as sums of a few distinct pieces, so that pricing one more mesh takes little time."""
+
+    def __init__(self, derived: Derivation) -> None:
+        self._derived, flow = derived, derived.flow
+        self._ops = [launch.op for launch in flow.launches]
+        live = set(flow.segment.streams[-2:-1])
+        held = []
+        for launch in flow.launches:
+            live.update(launch.op.outputs)
+            held.append([*map(derived.piece, live), *derived.extra.get(launch.op, ())])
+            live.difference_update(launch.frees)
+        rows = [
+            *(list(map(derived.piece, launch.reads)) for launch in flow.launches),
+            *(list(map(derived.piece, op.outputs)) for op in self._ops),
+            *held,
+            list(map(derived.piece, flow.residuals)),
+        ]
+        sent = (piece for _, piece in (*derived.collectives, *derived.gradients))
+        self._pieces = list(dict.fromkeys(itertools.chain(sent, *rows)))
+        self._counts = np.array([[row[piece] for piece in self._pieces] for row in map(Counter, rows)], np.float64)
+        self._runs = np.array([op.count for op in self._ops])
+        self._reads_only_its_result = np.array([op.primitive in ("gather", "slice_of_stack") for op in self._ops], bool)
+        self._heavy = [(index, op) for index, op in enumerate(self._ops) if op in derived.splits and op.inputs]
+
+    def price(self, sizes: AxisSizes, cluster: Cluster) -> SegmentPrice:
+        derived = self._derived
+        size_of = {piece: piece.bytes(sizes) for piece in self._pieces}
+        totals = self._counts @ np.array(list(size_of.values()), np.float64)
+        (read, written, held), residual = totals[:-1].reshape(3, -1), int(totals[-1])
+        read = np.where(self._reads_only_its_result, np.minimum(read, written), read)
+        seconds = timing.memory_seconds(cluster, 1) * (read + written)
+        collectives = [collective._replace(bytes=size_of[piece]) for collective, piece in derived.collectives]
+        model_flops = 0.0
+        for index, op in self._heavy:
+            split, itemsize = derived.splits[op], op.inputs[0].itemsize
+            local = {k: ceil_div(n, ways(split[k], sizes)) if split.get(k) else n for k, n in op.sizes.items()}
+            if op.kernel:
+                work = op.kernel.work(local, sizes["cp"])
+                seconds[index], flops = (
+                    _kernel_seconds(work, itemsize, read[index], written[index], cluster),
+                    work.model_flops,
+                )
+                held[index] += work.scratch_bytes
+                residual += work.kept_bytes * (op in derived.flow.kept)
+                collectives += derived.kernel_collectives(op, work)
+            else:
+                shape = _matmul_shape(op, local)
+                seconds[index] = max(seconds[index], timing.matmul_seconds(cluster, itemsize, *shape))
+                flops = 2 * math.prod(shape)
+            model_flops += 0 if op in derived.flow.in_backward else op.count * flops
+        gradients = [term._replace(elements=size_of[piece] // term.itemsize) for term, piece in derived.gradients]
+        total = float(self._runs @ (seconds + timing.launch_seconds(cluster)))
+        return SegmentPrice(total, model_flops, residual, int(held.max(initial=residual)), collectives, gradients)
 
 
-def _roofline(launch: Launch, derived: Derivation, cluster: Cluster) -> tuple[float, float]:
-    """A kernel's seconds, and the FLOPs of it that count as the model's."""
-    op = launch.op
-    written = sum(map(derived.bytes, op.outputs))
-    read = sum(map(derived.bytes, launch.reads))
-    if op.primitive in ("gather", "slice_of_stack"):  # these read only what they return
-        read = min(read, written)
-    if op.kind not in ("matmul", "kernel") or not op.inputs:
-        return timing.memory_seconds(cluster, read + written), 0
-    itemsize = op.inputs[0].itemsize
-    if op.kernel:
-        work = derived.work[op]
-        arithmetic = sum(timing.matmul_seconds(cluster, itemsize, *shape) for shape in work.matmuls)
-        arithmetic += timing.attention_seconds(cluster, itemsize, work.attention_flops)
-        edges = timing.memory_seconds(cluster, read + written if arithmetic else 2 * written)
-        return max(arithmetic, edges) + timing.memory_seconds(cluster, work.moved_bytes), work.model_flops
-    shape = _matmul_shape(op, derived.label_sizes[op])
-    arithmetic = timing.matmul_seconds(cluster, itemsize, *shape)
-    return max(arithmetic, timing.memory_seconds(cluster, read + written)), 2 * math.prod(shape)
+def _kernel_seconds(work: Work, itemsize: int, read: float, written: float, cluster: Cluster) -> float:
+    arithmetic = sum(timing.matmul_seconds(cluster, itemsize, *shape) for shape in work.matmuls)
+    arithmetic += timing.attention_seconds(cluster, itemsize, work.attention_flops)
+    edges = timing.memory_seconds(cluster, read + written if arithmetic else 2 * written)
+    return max(arithmetic, edges) + timing.memory_seconds(cluster, work.moved_bytes)
 
 
-def _matmul_shape(op: Op, sizes: Mapping[Hashable, int]) -> tuple[int, int, int, int]:
-    """Count, m, n and k. A convolution's positions, which have no labels, belong to m."""
-    left, right, out = (set(labels) - {None} for labels in op.labels)
-
-    def size(labels: set[Hashable]) -> int:
-        return max(1, math.prod(sizes[label] for label in labels))
-
-    positions = math.prod(n for n, label in zip(op.outputs[0].shape, op.labels[2]) if label is None)
-    return (
-        size(left & right & out),
-        size(out - right) * max(1, positions),
-        size(right - left),
-        size(left - out) * op.window,
-    )
+def _matmul_shape(op: Op, sizes: Mapping[Hashable, int]) -> list[int]:
+    """Count, m, n and k."""
+    return [max(1, math.prod([sizes[label] for label in labels])) * factor for labels, factor in op.matmul_sides]

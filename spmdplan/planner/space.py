@@ -23,8 +23,9 @@ class Space:
     def __init__(self, graph: Graph, devices: int, pins: Pins) -> None:
         self._graph, self._devices = graph, devices
         self._rows, self._layers = graph.objective.rows, graph.objective.layers
-        self._lengths = [n for t in graph.batch for name, n in zip(t.names, t.shape) if name == LENGTH]
+        self._lengths = graph.lengths
         self._batchings: dict[tuple[int, int], dict[int, Sequence[int]]] = {}
+        self._sharings: dict[tuple[int, ...], list[tuple[int, int, int]]] = {}
         self.pins = pins = self._with_implied(pins)
         self._check_model(pins)
         self._check_devices(pins)
@@ -53,14 +54,6 @@ class Space:
             )
         ]
 
-    @property
-    def size(self) -> int:
-        return len(self.remats) * sum(
-            len(chunks) * len(self.sharings(shape, count))
-            for shape in self.shapes()
-            for count, chunks in self.batching(shape).items()
-        )
-
     @cached_property
     def mesh_count(self) -> int:
         usable = {(shape.fsdp, shape.tp, shape.cp, shape.pp) for shape in self.shapes()}
@@ -87,11 +80,14 @@ class Space:
     def sharings(self, shape: Strategy, microbatches: int) -> list[tuple[int, int, int]]:
         """The ways to share out the state: dp, fsdp and the ZeRO stage."""
         stages = 2 if microbatches == shape.pp == 1 else 3  # ZeRO 1 already scatters a lone microbatch's gradients
-        return [
-            (dp, shape.fsdp // dp, zero)
-            for dp in self._data_splits[shape.fsdp, shape.tp, shape.cp, shape.pp]
-            for zero in _options(self.pins.zero, range(stages if dp * shape.cp > 1 else 1))
-        ]
+        key = shape.fsdp, shape.cp, stages
+        if key not in self._sharings:
+            self._sharings[key] = [
+                (dp, shape.fsdp // dp, zero)
+                for dp in self._data_splits[shape.fsdp, shape.tp, shape.cp, shape.pp]
+                for zero in _options(self.pins.zero, range(stages if dp * shape.cp > 1 else 1))
+            ]
+        return self._sharings[key]
 
     def __iter__(self) -> Iterator[Strategy]:
         for shape, remat in itertools.product(self.shapes(), self.remats):

@@ -43,7 +43,7 @@ class StatePrice:
         self.places = {path: place(graph, path, rules, book.pinned, strategy) for path in graph.parameters}
         self._parameters = {path: _Parameter(graph, path, own, strategy) for path, own in self.places.items()}
         self._traffic: dict[Segment, list[Collective]] = {}
-        self._seconds: dict[Segment | None, dict[str, float]] = {}
+        self._seconds: dict[tuple[Segment | None, Axes], dict[str, float]] = {}
         each = self._parameters.values()
         moments = sum(p.layers * p.stored * optimizer.bytes_per_element[path] for path, p in self._parameters.items())
         self.memory_bytes = {
@@ -90,10 +90,11 @@ class StatePrice:
         self, segment: Segment | None, gradients: Sequence[PartialGradient], links: Links
     ) -> dict[str, float]:
         """The time of a segment's `traffic`, or with None of `step_traffic`, before any of it is hidden."""
-        if segment not in self._seconds:
+        key = segment, links.order
+        if key not in self._seconds:
             traffic = self.step_traffic if segment is None else self.traffic(segment, gradients)
-            self._seconds[segment] = seconds_by_axis(links, traffic, combined=True)
-        return self._seconds[segment]
+            self._seconds[key] = seconds_by_axis(links, traffic, combined=True)
+        return self._seconds[key]
 
     def _find_traffic(self, segment: Segment, gradients: Sequence[PartialGradient]) -> Iterator[Collective]:
         for path in segment.weights:
@@ -108,15 +109,14 @@ class StatePrice:
                     _gathers(segment),
                     f"gathers {path} for the {segment.name}",
                 )
-        rows = self._strategy.active("dp", "fsdp")
+        rows = tuple(axis for axis in self._strategy.active("dp", "fsdp") if axis not in self._replica_axes)
         for term in gradients:
             p = self._parameters[term.path]
-            axes = tuple(
-                a for axis in term.axes for a in (rows if axis == ROW_PARTS else (axis,)) if a not in self._replica_axes
-            )
-            scattered = p.fsdp_axes + p.zero_axes
-            for c in self._reduction(term.path, axes, scattered, term.elements, term.dtype, term.itemsize):
-                yield c._replace(count=term.count)
+            others = tuple(axis for axis in term.axes if axis != ROW_PARTS and axis not in self._replica_axes)
+            for axes in (others, rows * (ROW_PARTS in term.axes)):
+                scattered = p.fsdp_axes + p.zero_axes
+                for c in self._reduction(term.path, axes, scattered, term.elements, term.dtype, term.itemsize):
+                    yield c._replace(count=term.count)
         if not self._own_sums:
             for path in segment.weights:
                 p = self._parameters[path]

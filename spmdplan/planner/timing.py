@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from spmdplan.layout.cluster import Cluster
-from spmdplan.layout.rules import MESH_AXES, Axes, AxisSizes
+from spmdplan.layout.rules import MESH_AXES, Axes, AxisSizes, ways
 from spmdplan.planner.collectives import Collective
 
 _PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1}  # of the whole buffer round a ring
@@ -37,9 +38,15 @@ def attention_seconds(cluster: Cluster, itemsize: int, flops: float) -> float:
 class Links:
     """The cluster's two levels, as the groups of one mesh meet them: the node or slice, and the network."""
 
-    def __init__(self, cluster: Cluster, sizes: AxisSizes) -> None:
-        self._cluster, self._sizes = cluster, sizes
+    def __init__(self, cluster: Cluster, sizes: AxisSizes, order: Axes = MESH_AXES) -> None:
+        self._cluster, self._sizes, self.order = cluster, sizes, order
         self._rates: dict[tuple[str, Axes], tuple[float, float]] = {}
+        self.in_node = self._members_in_node()  # of a group along each axis
+
+    @property
+    def crossing(self) -> Axes:
+        """The axes that cross the network."""
+        return tuple(axis for axis in self.order if self.in_node[axis] < self._sizes[axis])
 
     def seconds(self, kind: str, axes: Axes, size_bytes: float, calls: float = 1) -> float:
         """For `calls` collectives that together carry `size_bytes`."""
@@ -48,21 +55,20 @@ class Links:
         latency, seconds_per_byte = self._rates[kind, axes]
         return calls * latency + size_bytes * seconds_per_byte
 
-    def _members_in_node(self, axes: Axes) -> int:
+    def _members_in_node(self) -> dict[str, int]:
         node = self._cluster.hardware.devices_per_node
-        members, stride = 1, 1
-        for axis in reversed(MESH_AXES):
+        members, stride = {}, 1
+        for axis in reversed(self.order):
             size = self._sizes[axis]
-            if axis in axes:
-                inside = self._cluster.devices <= node or node % (stride * size) == 0
-                # A group that does not tile the node straddles two somewhere, and all wait for that one.
-                members *= size if inside else max(1, min(size - 1, node // stride))
+            inside = self._cluster.devices <= node or node % (stride * size) == 0
+            # A group that does not tile the node straddles two somewhere, and all wait for that one.
+            members[axis] = size if inside else max(1, min(size - 1, node // stride))
             stride *= size
         return members
 
     def _rate(self, kind: str, axes: Axes) -> tuple[float, float]:
         hardware, sharing = self._cluster.hardware, self._cluster.sharing
-        members, near = math.prod(self._sizes[axis] for axis in axes), self._members_in_node(axes)
+        members, near = ways(axes, self._sizes), ways(axes, self.in_node)
         nodes = math.ceil(members / near)
         link = hardware.link_gb_per_second * 1e9 * hardware.link_efficiency / sharing
         network = hardware.network_gbit * 1e9 / 8
@@ -87,7 +93,18 @@ class Links:
         return (hardware.collective_microseconds * sharing + microseconds) * 1e-6, per_byte
 
 
-def seconds_by_axis(links: Links, collectives: list[Collective], combined: bool = False) -> dict[str, float]:
+class BestLinks(Links):
+    """A bound on several orders of one mesh: each collective has the order that suits it best."""
+
+    def __init__(self, options: Sequence[Links]) -> None:
+        self._options, self._rates, self.order = options, {}, ()
+
+    def _rate(self, kind: str, axes: Axes) -> tuple[float, float]:
+        latencies, costs = zip(*(links._rate(kind, axes) for links in self._options))
+        return min(latencies), min(costs)
+
+
+def seconds_by_axis(links: Links, collectives: Iterable[Collective], combined: bool = False) -> dict[str, float]:
     """A group's time is shared among its axes. With `combined`, XLA merges like collectives into one call."""
     totals: dict[tuple[str, Axes], list[int]] = {}
     for kind, axes, _, size, count, _ in collectives:

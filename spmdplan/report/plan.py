@@ -14,7 +14,7 @@ _TOTALS = ("peak", "reserve", "capacity")
 
 
 def plan_text(plan: Document) -> str:
-    sections = (_heading, _memory, _time, _shardings, _stages, _collectives, _alternatives, _notes)
+    sections = (_heading, _memory, _time, _shardings, _stages, _collectives, _alternatives, _notes, _comparison)
     return printable("\n\n".join(text for section in sections if (text := "\n".join(section(plan)))))
 
 
@@ -34,7 +34,7 @@ def misfit_text(plan: Document) -> str:
     largest = max((kind for kind in memory if kind not in _TOTALS), key=memory.__getitem__)
     return (
         f"the plan does not fit: a device needs {size(memory['peak'] + memory['reserve'])} and has "
-        f"{size(memory['capacity'])}, and the largest part is {largest.replace('_', ' ')}. "
+        f"{size(memory['capacity'])}, and the largest part is {largest.replace('_', ' ')}, {size(memory[largest])}. "
         f"To make it fit: {'; or '.join(plan['remedies'])}."
     )
 
@@ -57,14 +57,26 @@ def _heading(plan: Document) -> Iterator[str]:
             [model["precision"], *plan["kernels"]]
         )
     yield f"  layout     {layout_text(plan['layout'])}"
+    if plan["crosses_network"]:
+        order = " x ".join(axis for axis in plan["mesh_order"] if plan["layout"][axis] > 1)
+        nodes = f"nodes of {cluster['devices_per_node']}"
+        yield f"  mesh       {order}, outermost first; between {nodes}: {', '.join(plan['crosses_network'])}"
     if plan["pinned"]:
         yield f"  pinned     {', '.join(plan['pinned'])}"
     yield (
         f"  predicted  {duration(plan['step_seconds'])} a step, "
         f"{plan['tokens_per_second_per_device']:,.0f} tokens/s a device, {plan['mfu']:.1%} MFU"
     )
-    if not plan["fits"]:
-        yield f"  DOES NOT FIT; {'; or '.join(plan['remedies'])}"
+    if run := plan["budget"]:
+        yield (
+            f"  whole run  {run['tokens']:,} tokens: {run['steps']:,} steps, {duration(run['days'] * 86400)}, "
+            f"{_hours(run['device_hours'])} device-hours"
+        )
+    yield f"  {plan['bound']}" if plan["fits"] else f"  DOES NOT FIT; {'; or '.join(plan['remedies'])}"
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
 
 
 def _memory(plan: Document) -> Iterator[str]:
@@ -137,11 +149,33 @@ def _alternatives(plan: Document) -> Iterator[str]:
             duration(other["step_seconds"]),
             f"{other['step_seconds'] / plan['step_seconds'] - 1:+.1%}",
             size(other["memory_bytes"]["peak"]),
-            "" if other["fits"] else "does not fit",
+            other["why"],
         )
         for other in plan["alternatives"]
     ]
-    return table(f"Runners-up, of {plan['candidates']:,} candidates", rows, "<>>><")
+    yield from table(f"Runners-up, of {plan['candidates']:,} candidates", rows, "<>>><")
+    if lost := [f"{count:,} to {cause}" for cause, count in plan["eliminated"].items()]:
+        yield f"  Lost: {'; '.join(lost)}"
+
+
+def _comparison(plan: Document) -> Iterator[str]:
+    def cells(row: Document) -> tuple[str, ...]:
+        if not row["fits"]:
+            return (*[""] * 6, row.get("refused", "does not fit"))
+        run = row["budget"]
+        return (
+            duration(row["step_seconds"]),
+            f"{row['tokens_per_second_per_device']:,.0f}",
+            f"{row['mfu']:.1%}",
+            size(row["memory_bytes"]["peak"]),
+            *((duration(run["days"] * 86400), _hours(run["device_hours"])) if run else ("", "")),
+            layout_text(row["layout"]),
+        )
+
+    rows = [(f"{row['devices']:,}", *cells(row)) for row in plan["comparison"]]
+    run = ("whole run", "device-hours") if plan["budget"] else ("", "")
+    heading = ("devices", "step", "tokens/s a device", "MFU", "peak", *run, "layout")
+    return table("The same batch on other device counts", [heading, *rows] if rows else [], ">>>>>>><")
 
 
 def _notes(plan: Document) -> Iterator[str]:

@@ -20,8 +20,5 @@ def open_feed(config: Config, steps: int) -> Generator[dict[str, np.ndarray], No
     )
     if data.synthetic:
         return batches(SyntheticWindows(data.seq_len, vocab, seed), rows, steps, None)
-    if data.path:
-        files = open_files(data.path)
-    else:
-        files = [TokenFile.of_text("the built-in corpus", builtin_corpus())]
+    files = open_files(data.path) if data.path else [TokenFile.of_text("the built-in corpus", builtin_corpus())]
     return batches(Windows(files, data.seq_len, vocab), rows, steps, seed if data.shuffle else None)
