@@ -5,6 +5,7 @@ python benchmarks/memory_accuracy.py h100        # needs the cuda extra
 """
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -37,9 +38,15 @@ CASES: list[tuple[str, int, int, dict[str, Any]]] = [
 ]
 
 
+def _axis_errors(traffic: list[dict[str, Any]]) -> Iterator[float]:
+    for axis in {entry["axis"] for entry in traffic}:
+        planned, compiled = (sum(e[side] for e in traffic if e["axis"] == axis) for side in ("planned", "compiled"))
+        yield planned / compiled - 1
+
+
 def main(device: str) -> None:
     print(f"{device}, JAX {jax.__version__}\n")
-    print("| model | batch | layout | planned GiB | compiled GiB | difference | collectives |")
+    print("| model | batch | layout | planned GiB | compiled GiB | difference | collective bytes, worst axis |")
     print("|---|---|---|---|---|---|---|")
     for preset, length, rows, pins in CASES:
         devices = 1
@@ -56,7 +63,7 @@ def main(device: str) -> None:
         if audit["compiler"] == "cpu":
             sys.exit(f"standing in: {audit['stand_ins'][0]}")
         planned, compiled = (audit["memory_bytes"][side] / 2**30 for side in ("planned", "compiled"))
-        sent = audit["collective_bytes"]["planned"] / audit["collective_bytes"]["compiled"] - 1
+        sent = max(_axis_errors(audit["traffic"]), key=abs)
         cells = preset, f"{rows} x {length}", layout_text(audit["layout"]), f"{planned:.2f}", f"{compiled:.2f}"
         failed = "" if audit["ok"] else ", audit failed"
         print(f"| {' | '.join(cells)} | {planned / compiled - 1:+.1%} | {sent:+.1%}{failed} |", flush=True)

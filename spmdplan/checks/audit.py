@@ -23,9 +23,11 @@ from spmdplan.report.audit import audit_text
 from spmdplan.runtime.step import Program
 
 FORMAT = 1
-# Traffic of one kind, axes and dtype is unplanned if it passes its plan by all three of these.
+# Traffic of one kind, axis and dtype is unplanned if it passes its plan by all three of these.
 _OWN_SHARE, _TOTAL_SHARE, _LEAST_BYTES = 0.1, 0.01, 4096
+_RING_SHARE = 1.5  # a ring passes each piece once, and up to half as many again where it runs both ways
 
+Group = tuple[str, str, str]  # a kind, a mesh axis and a dtype
 Entry = Mapping[str, Any]  # a collective, as in a plan's document
 
 
@@ -61,12 +63,23 @@ def compile_and_read(lowered: Any, mesh: Mesh) -> Compilation:
     return Compilation(executable, [vars(c) | {"axes": list(c.axes)} for c in found], warnings)
 
 
-def traffic(collectives: Iterable[Entry]) -> Counter[tuple[str, tuple[str, ...], str]]:
-    """Bytes a step by kind, axes and dtype. The partitioner writes a reduce-scatter as an all-reduce and a slice."""
-    totals: Counter[tuple[str, tuple[str, ...], str]] = Counter()
+def traffic(collectives: Iterable[Entry]) -> Counter[Group]:
+    """Bytes a step by kind, axis and dtype. One over several axes counts for each, as it would if run axis by axis."""
+    totals: Counter[Group] = Counter()
     for collective in collectives:
-        totals[_group(collective)] += collective["bytes"] * collective["count"]
+        for group in _groups(collective):
+            totals[group] += collective["bytes"] * collective["count"]
     return totals
+
+
+def over_plan(planned: Counter[Group], compiled: Counter[Group]) -> set[Group]:
+    """The TPU's partitioner runs a large gather or scatter as a ring of permutes, woven into its matmul."""
+    allowed = planned.copy()
+    for (kind, axis, dtype), missing in (planned - compiled).items():
+        if kind in ("reduction", "all-gather"):
+            allowed["collective-permute", axis, dtype] += int(_RING_SHARE * missing)
+    large = max(_TOTAL_SHARE * planned.total(), _LEAST_BYTES)
+    return {key for key, size in compiled.items() if size - allowed[key] > max(_OWN_SHARE * allowed[key], large)}
 
 
 def audit_plan(objective: Objective, layout: Layout, plan: Mapping[str, Any], target: Target) -> Audit:
@@ -86,10 +99,9 @@ def audit_plan(objective: Objective, layout: Layout, plan: Mapping[str, Any], ta
     on_cpu = memory.argument_size_in_bytes + memory.temp_size_in_bytes  # its own peak counts only the arguments
     peak = on_cpu if target.compiler == "cpu" else memory.peak_memory_in_bytes
     planned, compiled = traffic(plan["collectives"]), traffic(compilation.collectives)
-    large = max(_TOTAL_SHARE * planned.total(), _LEAST_BYTES)
-    over = {key for key, size in compiled.items() if size - planned[key] > max(_OWN_SHARE * planned[key], large)}
+    over = over_plan(planned, compiled)
     collectives = sorted(compilation.collectives, key=lambda c: -c["bytes"] * c["count"])
-    unplanned = [collective for collective in collectives if _group(collective) in over]
+    unplanned = [collective for collective in collectives if over.intersection(_groups(collective))]
     capacity = plan["memory_bytes"]["capacity"]
     return Audit(
         {
@@ -99,11 +111,11 @@ def audit_plan(objective: Objective, layout: Layout, plan: Mapping[str, Any], ta
             "stand_ins": stand_ins,
             "layout": plan["layout"],
             "memory_bytes": {"planned": plan["memory_bytes"]["peak"], "compiled": peak, "capacity": capacity},
-            "collective_bytes": {"planned": planned.total(), "compiled": compiled.total()},
+            "collective_bytes": {"planned": _bytes(plan["collectives"]), "compiled": _bytes(collectives)},
             "traffic": [
                 {
                     "kind": key[0],
-                    "axes": list(key[1]),
+                    "axis": key[1],
                     "dtype": key[2],
                     "planned": planned[key],
                     "compiled": compiled[key],
@@ -117,9 +129,14 @@ def audit_plan(objective: Objective, layout: Layout, plan: Mapping[str, Any], ta
     )
 
 
-def _group(collective: Entry) -> tuple[str, tuple[str, ...], str]:
+def _groups(collective: Entry) -> list[Group]:
+    """The partitioner writes a reduce-scatter as an all-reduce and a slice, so the two are one kind."""
     kind = "reduction" if "reduce" in collective["kind"] else collective["kind"]
-    return kind, tuple(collective["axes"]), collective["dtype"]
+    return [(kind, axis, collective["dtype"]) for axis in collective["axes"]]
+
+
+def _bytes(collectives: Iterable[Entry]) -> int:
+    return sum(collective["bytes"] * collective["count"] for collective in collectives)
 
 
 @contextmanager

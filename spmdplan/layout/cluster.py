@@ -39,6 +39,7 @@ class Hardware(BaseModel):
     launch_microseconds: Positive
     memory_gib: Positive | None = None
     memory_gb_per_second: Positive
+    lanes: Annotated[int, Field(ge=1)] = 1
     pool_fraction: Share = 1.0
     devices_per_node: Annotated[int, Field(ge=1)]
     torus_dimensions: Annotated[int, Field(ge=0, le=3)] = 0

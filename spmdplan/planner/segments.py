@@ -10,10 +10,10 @@ import numpy as np
 
 from spmdplan.graph.ops import Op
 from spmdplan.layout.cluster import Cluster
-from spmdplan.layout.rules import AxisSizes, ceil_div, ways
+from spmdplan.layout.rules import AxisSizes, ceil_div, local_shape, ways
 from spmdplan.nn.declared import Work
 from spmdplan.planner import timing
-from spmdplan.planner.collectives import Collective, Derivation, PartialGradient
+from spmdplan.planner.collectives import Collective, Derivation, PartialGradient, Piece
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +42,8 @@ class Formula:
             *(list(map(derived.piece, launch.reads)) for launch in flow.launches),
             *(list(map(derived.piece, op.outputs)) for op in self._ops),
             *held,
-            list(map(derived.piece, flow.residuals)),
         ]
+        self._residuals = Counter(map(derived.piece, flow.residuals))
         sent = (piece for _, piece in (*derived.collectives, *derived.gradients))
         self._pieces = list(dict.fromkeys(itertools.chain(sent, *rows)))
         self._counts = np.array([[row[piece] for piece in self._pieces] for row in map(Counter, rows)], np.float64)
@@ -55,7 +55,8 @@ class Formula:
         derived = self._derived
         size_of = {piece: piece.bytes(sizes) for piece in self._pieces}
         totals = self._counts @ np.array(list(size_of.values()), np.float64)
-        (read, written, held), residual = totals[:-1].reshape(3, -1), int(totals[-1])
+        read, written, held = totals.reshape(3, -1)
+        residual = sum(n * _tiled_bytes(piece, sizes, cluster.hardware.lanes) for piece, n in self._residuals.items())
         read = np.where(self._reads_only_its_result, np.minimum(read, written), read)
         seconds = timing.memory_seconds(cluster, 1) * (read + written)
         collectives = [collective._replace(bytes=size_of[piece]) for collective, piece in derived.collectives]
@@ -80,6 +81,12 @@ class Formula:
         gradients = [term._replace(elements=size_of[piece] // term.itemsize) for term, piece in derived.gradients]
         total = float(self._runs @ (seconds + timing.launch_seconds(cluster)))
         return SegmentPrice(total, model_flops, residual, int(held.max(initial=residual)), collectives, gradients)
+
+
+def _tiled_bytes(piece: Piece, sizes: AxisSizes, lanes: int) -> int:
+    """A TPU pads a last dimension to its vector lanes. One under half as wide, its compiler moves inward."""
+    *_, last = 1, *local_shape(piece.shape, piece.spec, sizes)
+    return piece.bytes(sizes) // last * lanes if lanes <= 2 * last < 2 * lanes else piece.bytes(sizes)
 
 
 def _kernel_seconds(work: Work, itemsize: int, read: float, written: float, cluster: Cluster) -> float:

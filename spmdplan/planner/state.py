@@ -31,6 +31,7 @@ class _Parameter:
         self.compute, self.held, self.stored = map(elements, (own.compute, own.held, own.stored))
         self.fsdp_axes, self.zero_axes = added_axes(own.compute, own.held), added_axes(own.held, own.stored)
         self.itemsize, self.compute_itemsize = graph.parameters[path].itemsize, graph.compute_dtypes[path][1]
+        self.is_copied = bool(self.zero_axes) or self.compute_itemsize != self.itemsize  # once a step
 
 
 class StatePrice:
@@ -50,7 +51,7 @@ class StatePrice:
             "parameters": sum(p.layers * p.stored * p.itemsize for p in each),
             "gradients": sum(p.layers * self._sum_elements(p) * _SUM_BYTES for p in each),
             "optimizer": moments + optimizer.other_bytes,
-            "weight_copies": sum(p.layers * p.held * p.compute_itemsize for p in each if p.zero_axes),
+            "weight_copies": sum(p.layers * p.held * p.compute_itemsize for p in each if p.is_copied),
         }
 
     def _sum_elements(self, parameter: _Parameter) -> int:
@@ -63,21 +64,18 @@ class StatePrice:
         return 2 * (held["parameters"] + held["optimizer"]) + 3 * held["gradients"] + held["weight_copies"]
 
     def handling_bytes(self, segment: Segment) -> int:
-        """Memory traffic for each run of a segment: its weights are cast for each pass, and its gradients added."""
+        """Memory traffic for each run of a segment: its weights are fetched for each pass, and its gradients added."""
         total = 0
         for path in segment.weights:
             p = self._parameters[path]
-            source_itemsize = p.compute_itemsize if p.zero_axes else p.itemsize
-            total += _gathers(segment) * p.held * (source_itemsize + p.compute_itemsize)
+            total += _gathers(segment) * 2 * p.held * p.compute_itemsize
             total += 3 * self._sum_elements(p) * _SUM_BYTES
         return total
 
     def gathered_bytes(self, segment: Segment) -> int:
         """The copies that a segment computes with. While one layer runs, the next is being gathered."""
         each = [self._parameters[path] for path in segment.weights]
-        copied = (
-            p for p in each if p.fsdp_axes or p.place.stacked or (p.compute_itemsize != p.itemsize and not p.zero_axes)
-        )
+        copied = (p for p in each if p.fsdp_axes or p.place.stacked)
         return sum(p.compute * p.compute_itemsize * (1 + bool(p.fsdp_axes and p.place.stacked)) for p in copied)
 
     def traffic(self, segment: Segment, gradients: Sequence[PartialGradient]) -> list[Collective]:

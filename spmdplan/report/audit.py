@@ -14,7 +14,7 @@ def audit_text(audit: Mapping[str, Any]) -> str:
     lines = [f"Audit of {layout_text(audit['layout'])}, by the {audit['compiler']} compiler"]
     lines += [f"  standing in: {stand_in}" for stand_in in audit["stand_ins"]]
     pairs = [("peak memory", memory), ("all collectives", audit["collective_bytes"])]
-    pairs += [(f"  {t['kind']} over {'+'.join(t['axes'])}, {t['dtype']}", t) for t in audit["traffic"]]
+    pairs += [(f"  {t['kind']} over {t['axis']}, {t['dtype']}", t) for t in audit["traffic"]]
     rows = [(name, size(pair["planned"]), size(pair["compiled"]), _difference(pair)) for name, pair in pairs]
     lines += table("", [("on each device, in each step", "planned", "compiled", ""), *rows], "<>>>")
     unplanned = [

@@ -11,14 +11,9 @@ from spmdplan.nn.objective import Weights
 
 
 def held_weights(masters: Weights, layout: Layout, mode: Sharded) -> Weights:
-    """Undoes ZeRO's split, once a step. Without one, there is no copy: the masters are cast as they are used."""
+    """Casts, and undoes ZeRO's split, once a step. Left to each use, XLA hoists the cast on some targets only."""
     places = layout.parameters
-    return {
-        path: x
-        if places[path].held == places[path].stored
-        else _move(x, places[path], places[path].stored, places[path].held, mode)
-        for path, x in masters.items()
-    }
+    return {path: _move(x, places[path], places[path].stored, places[path].held, mode) for path, x in masters.items()}
 
 
 def gathered(held: Weights, places: Mapping[str, Placement], mode: Sharded, stack: Spec | None = None) -> Weights:

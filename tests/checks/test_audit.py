@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import spmdplan
-from spmdplan.checks.audit import compile_and_read
+from spmdplan.checks.audit import compile_and_read, over_plan
 from spmdplan.checks.targets import _is_installed
 from spmdplan.nn.axes import Sharded, current_mode
 from support.tiny import ROOT, config
@@ -39,6 +40,13 @@ def test_a_planted_bad_sharding_fails_and_is_traced_to_its_line(monkeypatch):
     assert not audit.ok
     assert {collective["kind"] for collective in audit.to_dict()["unplanned"]} == {"all-gather"}
     assert "pass their plan" in str(audit)
+
+
+def test_permutes_are_foreseen_only_in_place_of_a_planned_gather_or_scatter():
+    reduction, ring = ("reduction", "tp", "bfloat16"), ("collective-permute", "tp", "bfloat16")
+    planned = Counter({reduction: 10**9})
+    assert over_plan(planned, Counter({reduction: 4 * 10**8, ring: 75 * 10**7})) == set()
+    assert over_plan(planned, Counter({reduction: 10**9, ring: 75 * 10**7})) == {ring}
 
 
 def test_an_involuntary_rematerialization_is_caught():

@@ -9,6 +9,7 @@ import pytest
 import spmdplan
 from spmdplan.graph.flatten import flatten, needed, tensor_of
 from spmdplan.runtime.layers import Layers
+from spmdplan.planner.plan import make_plan
 from support.layouts import check_layout, flat
 from support.tiny import Tiny, pinned
 
@@ -192,3 +193,9 @@ def test_the_embedding_and_the_head_run_once_a_microbatch_when_interleaved():
     jax.block_until_ready(job.step(job.init(jax.random.key(0)), tiny.batch()))
     jax.effects_barrier()
     assert calls == {"embed": 2 * 4, "head": 4}  # the embedding's backward pass starts from the tokens again
+
+
+def test_a_mesh_with_pp_inside_the_node_changes_no_result(monkeypatch):
+    order = ("dp", "fsdp", "pp", "cp", "tp")
+    monkeypatch.setattr("spmdplan.api.make_plan", lambda *given: make_plan(*given, [order]))
+    check_layout(Tiny("gpt"), dp=2, fsdp=2, pp=2, tp=2, zero=1, microbatches=2)

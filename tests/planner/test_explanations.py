@@ -1,0 +1,58 @@
+import pytest
+
+import spmdplan
+from support.tiny import preset
+
+
+def test_the_plan_says_what_bounds_it_why_others_lost_and_counts_every_candidate():
+    plan = spmdplan.plan(preset("llama-3.1-8b", 16, 16, cluster={"network_gbit": 2}))
+    document = plan.to_dict()
+    assert document["bound"].startswith("The step is bound by waiting on") and "across the network" in document["bound"]
+    assert sum(document["eliminated"].values()) == document["candidates"] - 1
+    assert {"memory", "tp", "dp and fsdp"} <= document["eliminated"].keys()
+    assert all(other["why"] in str(plan) for other in document["alternatives"])
+
+
+def test_a_runner_up_that_recomputes_is_said_to():
+    pins = {"fsdp": 8, "microbatches": 1}
+    reasons = {
+        o["layout"]["remat"]: o["why"]
+        for o in spmdplan.plan(preset("llama-3.2-1b", 8, 8, **pins)).to_dict()["alternatives"]
+    }
+    assert all("repeating forward work" in reasons[remat] for remat in ("selective", "full"))
+
+
+@pytest.mark.parametrize(("microbatches", "crossing"), [(64, ["dp"]), (2, ["pp"])])
+def test_the_axis_that_sends_least_is_the_one_that_crosses_the_network(microbatches, crossing):
+    pins = {"dp": 2, "pp": 2, "tp": 4, "microbatches": microbatches, "virtual_stages": 1, "zero": 1}
+    tables = preset("llama-3.2-1b", 16, 2 * microbatches, cluster={"network_gbit": 25}, **pins)
+    document = spmdplan.plan(tables).to_dict()
+    assert document["crosses_network"] == crossing == document["mesh_order"][:1]
+
+
+def test_each_remedy_fits_when_it_is_taken():
+    tables = preset("llama-3.1-8b", 8, 8, length=65536, fsdp=8, remat="none")
+    remedies = spmdplan.plan(tables).to_dict()["remedies"]
+    assert "free parallel.remat" in remedies
+    [length] = [int(text.split()[-1]) for text in remedies if "data.seq_len" in text]
+    assert [spmdplan.plan(tables, {"data.seq_len": n}).fits for n in (length, 2 * length)] == [True, False]
+
+
+def test_a_budget_gives_days_and_device_hours_for_each_count_compared():
+    plan = spmdplan.plan(preset("llama-3.1-8b", 24, 96, tp=2), tokens="1.5T", compare=[96, 24, 2, 7])
+    document = plan.to_dict()
+    seconds = 1.5e12 / (24 * document["tokens_per_second_per_device"])
+    assert document["budget"]["days"] == pytest.approx(seconds / 86400, rel=1e-6)
+    assert document["budget"]["device_hours"] == pytest.approx(24 * seconds / 3600, rel=1e-6)
+    two, seven, same, more = document["comparison"]
+    assert not two["fits"] and "needs a multiple of 2 devices" in seven["refused"]
+    assert same["budget"] == document["budget"]
+    assert same["budget"]["days"] / 4.2 < more["budget"]["days"] < same["budget"]["days"] / 3
+    assert min(same["mfu"], more["mfu"]) > 0.4
+    assert "does not fit" in str(plan).partition("other device counts")[2]
+
+
+@pytest.mark.parametrize("question", [{"tokens": "many"}, {"tokens": 0}, {"tokens": float("nan")}, {"compare": "8,x"}])
+def test_a_bad_budget_or_count_is_refused(question):
+    with pytest.raises(spmdplan.InputError, match=next(iter(question))):
+        spmdplan.plan(preset("gpt2", 8, 8, length=1024), **question)
