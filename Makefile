@@ -12,7 +12,7 @@ run: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m "not slow"
 
-test-slow: $(VENV)/installed
+test-slow: $(VENV)/reference
 	$(BIN)/pytest -n 2 -m slow
 
 lint: $(VENV)/installed
@@ -24,4 +24,8 @@ lint: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+$(VENV)/reference: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable ".[reference]"
 	touch $@

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Self
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from spmdplan import InputError, nn
+
+from .gpt_hub import GPTOnHub
 
 STD = 0.02
 
@@ -47,13 +50,13 @@ class Attention(nnx.Module):
         self.out_bias = scope.constant(0, embed=sizes.hidden)
         self.dropout = sizes.dropout
 
-    def __call__(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
-        return nn.residual(x, self._attend, self.norm, self.dropout, keys)
+    def __call__(self, x: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
+        return nn.residual(x, partial(self._attend, positions), self.norm, self.dropout, keys)
 
-    def _attend(self, x: jax.Array) -> jax.Array:
+    def _attend(self, positions: jax.Array | None, x: jax.Array) -> jax.Array:
         projected = nn.project(x, self.query, self.key, self.value)
         q, k, v = map(nn.add_bias, projected, (self.query_bias, self.key_bias, self.value_bias))
-        return nn.add_bias(nn.combine(nn.causal_attention(q, k, v), self.out), self.out_bias)
+        return nn.add_bias(nn.combine(nn.causal_attention(q, k, v, positions), self.out), self.out_bias)
 
 
 class Block(nnx.Module):
@@ -70,8 +73,8 @@ class Block(nnx.Module):
             out_std=sizes.out_std,
         )
 
-    def __call__(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
-        return self.mlp(self.attention(x, nn.fold_keys(keys, 0)), nn.fold_keys(keys, 1))
+    def __call__(self, x: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
+        return self.mlp(self.attention(x, nn.fold_keys(keys, 0), positions), nn.fold_keys(keys, 1))
 
 
 def _gpt2(layers: int, hidden: int, heads: int) -> GPTSizes:
@@ -80,6 +83,7 @@ def _gpt2(layers: int, hidden: int, heads: int) -> GPTSizes:
 
 class GPT(nn.LanguageModel):
     sizes_type = GPTSizes
+    hub = GPTOnHub()
     presets: ClassVar[Mapping[str, nn.Sizes]] = {
         "gpt2": _gpt2(12, 768, 12),
         "gpt2-medium": _gpt2(24, 1024, 16),
@@ -99,8 +103,9 @@ class GPT(nn.LanguageModel):
         self.head = None if sizes.tie_embeddings else scope.normal("head", STD, **table)
         self.dropout, self.dtype = sizes.dropout, jnp.dtype(dtype)
 
-    def embed(self, tokens: jax.Array, keys: jax.Array | None) -> jax.Array:
-        positions = jnp.broadcast_to(nn.positions(tokens.shape[1]), tokens.shape)
+    def embed(self, tokens: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
+        if positions is None:
+            positions = jnp.broadcast_to(nn.positions(tokens.shape[1]), tokens.shape)
         x = nn.embed(self.tokens, tokens, self.dtype) + nn.embed(self.positions, positions, self.dtype)
         return nn.dropout(x, self.dropout, keys)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Self
 
 import jax
@@ -10,6 +11,8 @@ import numpy as np
 from flax import nnx
 
 from spmdplan import InputError, nn
+
+from .llama_hub import LlamaOnHub
 
 STD = 0.02
 
@@ -60,13 +63,13 @@ class Attention(nnx.Module):
         self.out = scope.normal("out", STD, **heads, embed=sizes.hidden)
         self.sizes = sizes
 
-    def __call__(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
-        return nn.residual(x, self._attend, self.norm, self.sizes.dropout, keys)
+    def __call__(self, x: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
+        return nn.residual(x, partial(self._attend, positions), self.norm, self.sizes.dropout, keys)
 
-    def _attend(self, x: jax.Array) -> jax.Array:
+    def _attend(self, positions: jax.Array | None, x: jax.Array) -> jax.Array:
         q, k, v = nn.project(x, self.query, self.key, self.value)
-        q, k = nn.rotate(q, self.sizes.frequencies), nn.rotate(k, self.sizes.frequencies)
-        return nn.combine(nn.causal_attention(q, k, v), self.out)
+        q, k = (nn.rotate(y, self.sizes.frequencies, positions) for y in (q, k))
+        return nn.combine(nn.causal_attention(q, k, v, positions), self.out)
 
 
 class Block(nnx.Module):
@@ -85,8 +88,8 @@ class Block(nnx.Module):
             out_std=STD,
         )
 
-    def __call__(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
-        return self.mlp(self.attention(x, nn.fold_keys(keys, 0)), nn.fold_keys(keys, 1))
+    def __call__(self, x: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
+        return self.mlp(self.attention(x, nn.fold_keys(keys, 0), positions), nn.fold_keys(keys, 1))
 
 
 def _llama3(layers: int, hidden: int, heads: int, ffn: int) -> LlamaSizes:
@@ -104,6 +107,7 @@ def _llama3(layers: int, hidden: int, heads: int, ffn: int) -> LlamaSizes:
 
 class Llama(nn.LanguageModel):
     sizes_type = LlamaSizes
+    hub = LlamaOnHub()
     presets: ClassVar[Mapping[str, nn.Sizes]] = {
         "llama-2-7b": LlamaSizes(layers=32, hidden=4096, heads=32, ffn=11008, vocab=32000),
         "llama-3.2-1b": replace(_llama3(16, 2048, 32, 8192), rope_factor=32, tie_embeddings=True),
@@ -121,7 +125,7 @@ class Llama(nn.LanguageModel):
         self.head = None if sizes.tie_embeddings else scope.normal("head", STD, **table)
         self.dropout, self.dtype = sizes.dropout, jnp.dtype(dtype)
 
-    def embed(self, tokens: jax.Array, keys: jax.Array | None) -> jax.Array:
+    def embed(self, tokens: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
         return nn.dropout(nn.embed(self.tokens, tokens, self.dtype), self.dropout, keys)
 
     def unembed(self, x: jax.Array) -> tuple[jax.Array, nnx.Param]:

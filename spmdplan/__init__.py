@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from spmdplan.errors import DivergedError, DoesNotFitError, InputError
+from spmdplan.errors import DivergedError, DoesNotFitError, InputError, SpmdplanError, StoppedError
 
 if TYPE_CHECKING:
     from spmdplan import nn
-    from spmdplan.api import Run, audit, calibrate, parallelize, plan, train, verify
+    from spmdplan.api import audit, calibrate, convert, parallelize, plan, verify
     from spmdplan.checks.audit import Audit
     from spmdplan.checks.verify import Verification
     from spmdplan.job import Job
@@ -15,32 +15,44 @@ if TYPE_CHECKING:
     from spmdplan.nn.loss import Weighted
     from spmdplan.nn.staged import Stages
     from spmdplan.planner.plan import Plan
+    from spmdplan.runs import Run, evaluate, export, sample, tokenize, train
+    from spmdplan.training.evaluate import Evaluation
 
 __all__ = [
     "Audit",
     "DivergedError",
     "DoesNotFitError",
+    "Evaluation",
     "InputError",
     "Job",
     "Plan",
     "Run",
+    "SpmdplanError",
     "Stages",
+    "StoppedError",
     "Verification",
     "Weighted",
     "audit",
     "calibrate",
+    "convert",
+    "evaluate",
+    "export",
     "nn",
     "parallelize",
     "plan",
+    "sample",
     "simulate",
+    "tokenize",
     "train",
     "verify",
 ]
 
 # Loaded on first use, so that `spmdplan --help` need not wait for JAX.
 _HOMES = {
-    **dict.fromkeys(("Run", "audit", "calibrate", "parallelize", "plan", "train", "verify"), "api"),
+    **dict.fromkeys(("audit", "calibrate", "convert", "parallelize", "plan", "verify"), "api"),
+    **dict.fromkeys(("Run", "evaluate", "export", "sample", "tokenize", "train"), "runs"),
     "Audit": "checks.audit",
+    "Evaluation": "training.evaluate",
     "Job": "job",
     "Plan": "planner.plan",
     "Stages": "nn.staged",

@@ -1,19 +1,18 @@
-"""The public functions."""
+"""The public functions that plan and check."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from spmdplan.checks.audit import Audit
 from spmdplan.checks.calibrate import SIMULATED, calibrated_text
 from spmdplan.checks.shrink import MAX_DEVICES, shrink
 from spmdplan.checks.verify import Verification
+from spmdplan.config import paddle
 from spmdplan.config.cluster import attached_devices, resolve_cluster, trial_cluster
 from spmdplan.config.load import Config, Source, load, naming
 from spmdplan.config.schema import ClusterTable, Pins, Question, read_table
@@ -22,33 +21,13 @@ from spmdplan.job import Job
 from spmdplan.layout.layout import Strategy
 from spmdplan.nn.objective import Objective
 from spmdplan.nn.staged import Stages
-from spmdplan.planner.plan import Plan, make_plan, require_fit, trace, with_entries
+from spmdplan.planner.plan import Plan, make_plan, trace, with_entries
 from spmdplan.planner.saved import SavedPlan
 from spmdplan.planner.sizing import budget, compared
-from spmdplan.report.progress import progress
-from spmdplan.report.units import printable
-from spmdplan.runtime.cache import use_compilation_cache
 from spmdplan.training import recipe
-from spmdplan.training.feed import open_feed
-from spmdplan.training.folder import start_run
-from spmdplan.training.loop import Recorder, run_steps
 
 Overrides = Mapping[str, Any] | None
 PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run."""
-
-    out: Path
-    plan: Plan = field(repr=False)
-    metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
-    _params: Callable[[], Any] = field(repr=False)
-
-    def params(self) -> Any:
-        """The trained model."""
-        return self._params()
 
 
 def parallelize(
@@ -81,7 +60,7 @@ def plan(
     asked = read_table("plan", Question, {"tokens": tokens, "compare": compare})
     with naming(config):
         loaded = load(config, overrides)
-        job, per_step = _job(loaded), loaded.train.global_batch * loaded.data.seq_len
+        job, per_step = job_of(loaded), loaded.train.global_batch * loaded.data.seq_len
         total = asked.tokens or (loaded.train.steps and loaded.train.steps * per_step)
         rows = []
         if asked.compare:
@@ -92,47 +71,22 @@ def plan(
         return with_entries(job.plan, budget=budget(job.plan.to_dict(), total, per_step), comparison=rows)
 
 
-def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None = None) -> Run:
-    """Plans, prints the plan, and trains. A saved `plan` is run as it is, in place of `[parallel]`."""
-    with naming(config):
-        loaded = load(config, overrides)
-        if (steps := loaded.train.steps) is None:
-            raise InputError("train.steps is required")
-        attached_devices(loaded.cluster)
-        feed = open_feed(loaded, steps)
-        job = _job(loaded, saved=None if plan is None else SavedPlan.read(plan))
-        print(job.plan, end="\n\n", flush=True)
-        require_fit(job.plan)
-        with start_run(loaded.out, job.plan.to_dict()) as file, contextlib.closing(feed):
-            print("Compiling.", flush=True)
-            use_compilation_cache()
-            state = job.init(jax.random.key(np.uint32(loaded.train.seed)))
-            if loaded.train.jit:
-                job._program.compile()
-            tokens = loaded.train.global_batch * loaded.data.seq_len
-            with progress(steps, tokens) as show, jax.disable_jit(not loaded.train.jit):
-                recorder = Recorder(file, recipe.schedule_of(loaded.optimizer, steps, np), tokens, show)
-                state = run_steps(job.step, state, feed, recorder)
-    print(printable(f"The metrics and the plan are in {loaded.out}. No checkpoint is written."))
-    return Run(loaded.out, job.plan, recorder.lines, lambda: job.params(state))
-
-
 def verify(config: Source, overrides: Overrides = None) -> Verification:
     """Compares every gradient under the planned layout with one device's, on random tokens."""
     with naming(config):
         loaded = load(config, overrides)
-        planned = _job(loaded).plan.to_dict()
+        planned = job_of(loaded).plan.to_dict()
         strategy = Strategy(**planned["layout"])
         cluster = trial_cluster(loaded.cluster, min(strategy.devices, MAX_DEVICES))
         small, changes = shrink(replace(loaded, cluster=cluster), strategy, planned["parameters"])
-        result = _job(small, "fp32").verify(recipe.trial_batch(small))
+        result = job_of(small, "fp32").verify(recipe.trial_batch(small))
         return Verification(result.to_dict() | {"shrunk": changes})
 
 
 def audit(config: Source, overrides: Overrides = None) -> Audit:
     """Compiles the planned step with the cluster's own compiler, and compares it with the plan."""
     with naming(config):
-        return _job(load(config, overrides)).audit()
+        return job_of(load(config, overrides)).audit()
 
 
 def calibrate(dest: PathLike, devices: int | None = None) -> Path:
@@ -148,7 +102,12 @@ def calibrate(dest: PathLike, devices: int | None = None) -> Path:
     return path
 
 
-def _job(config: Config, precision: str | None = None, saved: SavedPlan | None = None) -> Job:
+def convert(path: PathLike, *, devices: int | None = None) -> str:
+    """A PaddleNLP pretraining JSON as the text of a config, with what was dropped in a comment."""
+    return paddle.convert(Path(path).expanduser(), devices)
+
+
+def job_of(config: Config, precision: str | None = None, saved: SavedPlan | None = None) -> Job:
     """`parallelize` for a config, whose plan also says what the model is."""
     cluster = resolve_cluster(config.cluster)
     precision = precision or recipe.precision_of(config, cluster.hardware.platform)

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import spmdplan
-from spmdplan.errors import DoesNotFitError, InputError, SpmdplanError
+from spmdplan.errors import DoesNotFitError, HostLostError, InputError, SpmdplanError, StoppedError
 from spmdplan.report.plan import misfit_text
 from spmdplan.report.units import printable
 
@@ -26,6 +26,11 @@ Removals = Annotated[
     list[str] | None, typer.Option("--unset", metavar="TABLE.KEY", help="Remove a key. May be repeated.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+RunFolder = Annotated[Path, typer.Argument(help="The run's folder: its train.out.")]
+Step = Annotated[int | None, typer.Option(metavar="N", help="The checkpoint's step; by default the newest.")]
+Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens for the others.")]
+Processes = Annotated[int | None, typer.Option(metavar="N", help="How many processes take part.")]
+ProcessId = Annotated[int | None, typer.Option(metavar="I", help="This one's number, from 0.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -83,14 +88,83 @@ def train(
     config: ConfigFile,
     settings: Settings = None,
     removals: Removals = None,
-    fresh: Annotated[
-        bool,
-        typer.Option("--fresh", help="Start from step 1, and move an earlier run aside. This is the default."),
-    ] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start from step 1, and move an earlier run aside.")] = False,
     plan: Annotated[Path | None, typer.Option(metavar="FILE", help="Run a plan from `plan --save`.")] = None,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
 ) -> None:
-    """Plan, print the plan, and train."""
-    spmdplan.train(config, _overrides(settings, removals), plan=plan)
+    """Plan, print the plan, and train. Run it again to resume."""
+    _join(coordinator, processes, process_id)
+    spmdplan.train(config, _overrides(settings, removals), plan=plan, fresh=fresh)
+
+
+@app.command("eval")
+def evaluate(
+    run: RunFolder,
+    settings: Settings = None,
+    removals: Removals = None,
+    step: Step = None,
+    as_json: AsJson = False,
+    coordinator: Coordinator = None,
+    processes: Processes = None,
+    process_id: ProcessId = None,
+) -> None:
+    """Print a run's loss on its held-out data."""
+    _join(coordinator, processes, process_id)
+    result = spmdplan.evaluate(run, _overrides(settings, removals), step=step)
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+
+
+@app.command()
+def sample(
+    run: RunFolder,
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
+    tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens to add.")] = 100,
+    temperature: Annotated[float, typer.Option(metavar="T", help="0 takes the likeliest token each time.")] = 0.8,
+    seed: Annotated[int, typer.Option(metavar="N")] = 0,
+    step: Step = None,
+    settings: Settings = None,
+) -> None:
+    """Continue a prompt with a run's checkpoint."""
+    text = spmdplan.sample(
+        run, prompt, _overrides(settings, None), tokens=tokens, temperature=temperature, seed=seed, step=step
+    )
+    print("\t".join(map(printable, text.split("\t"))))
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    dest: Annotated[Path, typer.Argument(help="A folder that is new or empty.")],
+    dtype: Annotated[str, typer.Option(metavar="TYPE", help="float32, bfloat16 or float16.")] = "float32",
+    step: Step = None,
+) -> None:
+    """Write a run's checkpoint as a Hugging Face folder."""
+    print(printable(f"Wrote {spmdplan.export(run, dest, dtype=dtype, step=step)}"))
+
+
+@app.command()
+def tokenize(
+    sources: Annotated[list[str], typer.Argument(help="Text, JSON Lines or Parquet: files, folders or globs.")],
+    dest: Annotated[Path, typer.Argument(help="The prefix of the .bin and .idx to write.")],
+    tokenizer: Annotated[str, typer.Option(metavar="NAME", help="bytes, a hub name or a tokenizer.json.")] = "bytes",
+    text_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The field that holds a record's text.")
+    ] = None,
+) -> None:
+    """Turn text into Megatron .bin and .idx files."""
+    count = spmdplan.tokenize(sources, dest, tokenizer=tokenizer, text_field=text_field)
+    print(printable(f"Wrote {count:,} tokens of {tokenizer}. To train on them, name {dest} as data.path."))
+
+
+@app.command()
+def convert(
+    file: Annotated[Path, typer.Argument(help="A PaddleNLP pretraining JSON.")],
+    devices: Annotated[int | None, typer.Option(metavar="N", help="How many it is run on; by default 8.")] = None,
+) -> None:
+    """Print a PaddleNLP pretraining config as TOML, and list what is dropped."""
+    print(spmdplan.convert(file, devices=devices), end="")
 
 
 @app.command()
@@ -115,6 +189,17 @@ def calibrate(
     print(printable(f"{path.read_text(encoding='utf-8')}\nWrote {path}. To plan with it, name it as cluster.device."))
 
 
+def _join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    from spmdplan.runtime import hosts  # it imports JAX, which --help does not need
+
+    hosts.join(coordinator, processes, process_id)
+
+
+def _leave(code: int, at_once: bool = False) -> None:
+    if hosts := sys.modules.get("spmdplan.runtime.hosts"):
+        hosts.leave(code, at_once)
+
+
 def _report(result: Any, as_json: bool) -> None:
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
     raise typer.Exit(0 if result.ok else 1)
@@ -131,5 +216,9 @@ def main() -> None:
     try:
         app(prog_name="spmdplan")
     except SpmdplanError as error:
-        print(printable(f"error: {error}"), file=sys.stderr)
+        print(printable(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
+        _leave(error.exit_code, at_once=isinstance(error, HostLostError))
         sys.exit(error.exit_code)
+    except Exception:
+        _leave(1)
+        raise

@@ -28,6 +28,18 @@ class DivergedError(SpmdplanError, ArithmeticError):
     exit_code = 4
 
 
+class StoppedError(SpmdplanError):
+    """A signal stopped the run. With a checkpoint its exit code is 75, which asks for the run to be started again."""
+
+    def __init__(self, message: str, exit_code: int = 75) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class HostLostError(SpmdplanError):
+    """Another process of the run has ended, or cannot be reached."""
+
+
 def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """The end of a message about an unknown word: the nearest known one, or else all of them."""
     options = list(known)

@@ -1,6 +1,8 @@
 """A job ties a plan to its compiled step."""
 
+import os
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +19,7 @@ from spmdplan.layout.mesh import build_mesh
 from spmdplan.nn.objective import Objective
 from spmdplan.planner.plan import Plan, layout_of, require_fit
 from spmdplan.report.units import size
+from spmdplan.runtime.checkpoint import Reader, save_over
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
 
@@ -43,13 +46,7 @@ class Job:
 
     def init(self, key: jax.Array) -> State:
         """The state, made already sharded. Its parameters are those of `init(key)`, on any layout."""
-        require_fit(self.plan)
-        pool = (self._program.mesh.devices.flat[0].memory_stats() or {}).get("bytes_limit")
-        if pool and (peak := self.plan.to_dict()["memory_bytes"]["peak"]) > pool:
-            raise DoesNotFitError(
-                f"the plan needs {size(peak)} on a device, but JAX has started with a pool of {size(pool)}; "
-                'restart with XLA_CLIENT_MEM_FRACTION=0.92, or plan for this pool with cluster.device = "auto"'
-            )
+        self._require_room()
         if not isinstance(key, jax.Array | np.ndarray):
             raise InputError(f"init takes a random key, such as jax.random.key(0), not {key!r}")
         return self._program.init(
@@ -90,6 +87,28 @@ class Job:
         is_named = self._cluster.device.strip().lower() != "auto" and self._cluster.devices
         target = absent_target(resolve_cluster(self._cluster)) if is_named else Target(attached_devices(self._cluster))
         return audit_plan(self._objective, layout_of(self.plan), self.plan.to_dict(), target)
+
+    def save(self, path: str | os.PathLike[str], state: State) -> None:
+        """Writes a checkpoint that any layout can restore. It replaces an earlier one there, and nothing else."""
+        portable = self._program.portable
+        save_over(Path(path).expanduser(), portable.arrays(state), portable.stacked)
+
+    def restore(self, path: str | os.PathLike[str]) -> State:
+        self._require_room()
+        reader = Reader(Path(path).expanduser())
+        if extra := sorted(set(reader.about["arrays"]).difference(self._program.portable.names)):
+            raise InputError(f"{path} has {extra[0]}, which this job lacks, so it is of another model or optimizer")
+        return self._program.restore(reader.sharded)
+
+    def _require_room(self) -> None:
+        require_fit(self.plan)
+        local = self._program.mesh.local_devices
+        pool = (local[0].memory_stats() or {}).get("bytes_limit") if local else None
+        if pool and (peak := self.plan.to_dict()["memory_bytes"]["peak"]) > pool:
+            raise DoesNotFitError(
+                f"the plan needs {size(peak)} on a device, but JAX has started with a pool of {size(pool)}; "
+                'restart with XLA_CLIENT_MEM_FRACTION=0.92, or plan for this pool with cluster.device = "auto"'
+            )
 
     def _placed(self, batch: Any) -> Any:
         planned = self._program.abstract_batch

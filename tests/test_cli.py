@@ -63,7 +63,8 @@ def test_verify_prints_one_json_document():
 
 def test_train_is_quiet_on_stderr_and_a_second_start_finds_its_program_cached():
     for _ in range(2):
-        assert spmdplan("train", *SMALL, "--set", "train.steps=2", "--unset", "optimizer.min_lr").stderr == ""
+        done = spmdplan("train", *SMALL, "--fresh", "--set", "train.steps=2", "--unset", "optimizer.min_lr")
+        assert done.stderr == ""
         assert len(list(Path("cache/spmdplan/xla").glob("jit__step*"))) == 1
 
 

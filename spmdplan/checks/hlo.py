@@ -56,10 +56,12 @@ def collectives_in(text: str, mesh_shape: Mapping[str, int]) -> list[Compiled]:
                 yield from _read(line, found[1], found[2], math.ceil(count), mesh_shape, sources)
             elif loop := re.search(r"condition=%?([\w.\-]+), body=%?([\w.\-]+)", line):
                 yield from walk(loop[2], count * _trip_count(computations[loop[1]]))
-            elif branches := re.search(r"branch_computations=\{(.*?)\}", line):
+            elif branches := re.findall(
+                r"(?:branch_computations=\{|(?:true|false)_computation=)([^={}]*)(?:\}|, |$)", line
+            ):
                 gate = re.search(rf"{GATE}(\d+)_of_(\d+)/cond\"", line)
                 share = Fraction(int(gate[1]), int(gate[2])) if gate else 1
-                for branch in branches[1].split(", "):
+                for branch in ", ".join(branches).split(", "):
                     yield from walk(branch.lstrip("%"), count * share)
             elif call := re.search(r" (?:call|fusion)\(.*(?:to_apply|calls)=%?([\w.\-]+)", line):
                 yield from walk(call[1], count)

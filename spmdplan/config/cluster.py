@@ -13,6 +13,7 @@ from spmdplan.layout.mesh import (
     chosen_gpu_pool,
     claim_gpu_pool,
     cpu_devices,
+    first_devices,
     kernel_platform,
     nodes_of,
     request_cpu_devices,
@@ -26,7 +27,7 @@ def resolve_cluster(table: ClusterTable) -> Cluster:
     hardware = _named(table)
     if hardware is None or table.devices is None:
         devices = attached_devices(table)
-        hardware, count = hardware or _hardware_of(devices[0]), len(devices)
+        hardware, count = hardware or _hardware_of(_own(devices)), len(devices)
         if hardware.platform != "cpu" and len(nodes := nodes_of(devices)) > 1:
             hardware = hardware.model_copy(update={"devices_per_node": len(nodes[0])})
     else:
@@ -56,7 +57,7 @@ def attached_devices(table: ClusterTable) -> list[Device]:
         visible = cpu_devices(table.simulated_devices)
     if hardware is not None:
         is_ours = hardware in known_hardware().values()
-        if hardware.platform != platform or (is_ours and _hardware_of(visible[0]).name != hardware.name):
+        if hardware.platform != platform or (is_ours and _hardware_of(_own(visible)).name != hardware.name):
             advice = 'to run here, use "auto" or "cpu"; to plan for it, give cluster.devices'
             raise InputError(
                 f"cluster.device = {table.device!r} is not attached (this has {len(visible)} x {kind}); {advice}"
@@ -64,7 +65,7 @@ def attached_devices(table: ClusterTable) -> list[Device]:
     if table.devices is not None and table.devices > len(visible):
         simulated = ', or set cluster.device = "cpu" to simulate them' if platform == "cpu" else ""
         raise InputError(f"cluster.devices = {table.devices} is more than are visible; use {len(visible)}{simulated}")
-    return visible[: table.devices]
+    return first_devices(visible, table.devices)
 
 
 def trial_cluster(table: ClusterTable, wanted: int) -> ClusterTable:
@@ -77,6 +78,20 @@ def trial_cluster(table: ClusterTable, wanted: int) -> ClusterTable:
             if devices[0].platform != "cpu":
                 return ClusterTable(device=table.device, devices=min(wanted, len(devices)))
     return ClusterTable(device="cpu", devices=min(wanted, len(jax.devices("cpu"))))
+
+
+def available_cluster(table: ClusterTable) -> ClusterTable:
+    """This cluster if it is attached, and otherwise whatever is."""
+    try:
+        attached_devices(table)
+    except InputError:
+        return ClusterTable()
+    return table
+
+
+def _own(devices: list[Device]) -> Device:
+    """One of this process's, since only those tell their memory."""
+    return next(device for device in devices if device.process_index == jax.process_index())
 
 
 def _named(table: ClusterTable) -> Hardware | None:

@@ -2,11 +2,13 @@
 
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+import tomli_w
 
 from spmdplan.config.model import Model, read_model
 from spmdplan.config.schema import (
@@ -20,7 +22,9 @@ from spmdplan.config.schema import (
     shown,
     unknown_key,
 )
+from spmdplan.data.hub import is_local
 from spmdplan.data.text import decode
+from spmdplan.data.tokenizer import BYTES
 from spmdplan.errors import InputError
 from spmdplan.layout.cluster import is_hardware_file
 
@@ -38,6 +42,26 @@ class Config:
     cluster: ClusterTable
     parallel: Pins
     out: Path
+
+    @property
+    def tokenizer(self) -> str:
+        return self.data.tokenizer or self.model.pretrained or BYTES
+
+    def tables(self) -> dict[str, Any]:
+        """With every default filled in, every path absolute, and the model's sizes in place of their source."""
+        tables = {"model": {"family": self.model.family, **asdict(self.model.sizes)}}
+        tables |= {name: getattr(self, name).model_dump(mode="json") for name in TABLES}
+        tables["train"]["out"] = str(self.out)
+        map_paths(tables, os.path.abspath)
+        return {name: {key: value for key, value in own.items() if value is not None} for name, own in tables.items()}
+
+    def text(self) -> str:
+        """As a file that starts the same run from any folder."""
+        tables = self.tables()
+        if self.model.pretrained:
+            tables["model"] = {"pretrained": self.model.pretrained, "dropout": self.model.sizes.dropout}
+            map_paths(tables, os.path.abspath)
+        return tomli_w.dumps(tables)
 
 
 @contextmanager
@@ -97,7 +121,7 @@ def _read(path: Path) -> dict[str, Any]:
         tables = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"this is not valid TOML: {error}{_syntax_hint(text)}") from None
-    _anchor_paths(tables, path.parent)
+    map_paths(tables, lambda value: os.path.join(path.parent, value) if path.parent.parts else value, path.parent)
     return tables
 
 
@@ -108,23 +132,32 @@ def _syntax_hint(text: str) -> str:
     return "; it has a no-break space" if "\u00a0" in code else ""
 
 
-def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
-    """Paths in a file start at its folder."""
+def map_paths(tables: dict[str, Any], change: Callable[[str], str], folder: Path = Path()) -> None:
+    """Changes each value that is a path. One that may also be a name is a path if `folder` has it."""
 
-    def anchored(value: Any) -> Any:
-        if isinstance(value, list):
-            return [anchored(item) for item in value]
-        return str(folder / os.path.expanduser(value)) if isinstance(value, str) and value.strip() else value
+    def changed(value: Any, is_path: Callable[[str], bool]) -> Any:
+        if isinstance(value, list | tuple):
+            return [changed(item, is_path) for item in value]
+        if isinstance(value, dict) and "path" in value:
+            return value | {"path": changed(value["path"], is_path)}
+        return (
+            change(os.path.expanduser(value)) if isinstance(value, str) and value.strip() and is_path(value) else value
+        )
 
-    for name, key in (("data", "path"), ("train", "out"), ("cluster", "device")):
-        table = tables.get(name)
-        if isinstance(table, dict) and key in table and (key != "device" or is_hardware_file(folder / str(table[key]))):
-            table[key] = anchored(table[key])
+    tests: dict[tuple[str, str], Callable[[str], bool]] = {
+        **dict.fromkeys([("data", "path"), ("data", "eval_path"), ("train", "out")], lambda _: True),
+        ("data", "tokenizer"): lambda value: value.strip().lower() != BYTES and is_local(value, folder),
+        ("model", "pretrained"): lambda value: is_local(value, folder),
+        ("cluster", "device"): lambda value: is_hardware_file(folder / value),
+    }
+    for (name, key), is_path in tests.items():
+        if isinstance(table := tables.get(name), dict) and key in table:
+            table[key] = changed(table[key], is_path)
 
 
 def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    if overrides.get("model.preset") is not None and isinstance(tables.get("model"), dict):
-        # A new preset replaces the file's sizes, which would otherwise override it.
+    if (overrides.get("model.preset") or overrides.get("model.pretrained")) and isinstance(tables.get("model"), dict):
+        # Either replaces the file's sizes, which would otherwise override it or be refused.
         tables["model"] = {key: value for key, value in tables["model"].items() if key == "dropout"}
     for dotted, value in overrides.items():
         *path, key = str(dotted).split(".")

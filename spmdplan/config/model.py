@@ -14,6 +14,7 @@ from pydantic import create_model
 
 from spmdplan.config.schema import Table, read_table, shown
 from spmdplan.config.values import Amount, Flag, Size, Text, Whole, within
+from spmdplan.data.hub import hub_file, read_json
 from spmdplan.errors import InputError, suggest
 
 _KINDS: dict[Any, Any] = {int: Size, float: Amount, bool: Flag, str: Text}
@@ -27,6 +28,7 @@ class Model:
     build: Any  # a subclass of `spmdplan.nn.LanguageModel`
     sizes: Any  # an instance of its `sizes_type`
     overridden: tuple[str, ...]  # the keys in which it differs from its preset
+    pretrained: str | None = None  # the folder or hub name of its first weights
 
 
 def read_model(table: Any, seq_len: int) -> Model:
@@ -34,14 +36,17 @@ def read_model(table: Any, seq_len: int) -> Model:
         raise InputError(f"model = {shown(table)} must be a table, [model]")
     given = {key: value for key, value in table.items() if value is not None}
     family, preset = (given.pop(key, None) for key in ("family", "preset"))
-    if "pretrained" in given:
-        raise InputError("model.pretrained is not supported; use model.preset, which starts from random weights")
-    if family is None and preset is None:
-        hint = next((f" (did you mean model.{key} for it?)" for key in given if _is_near(key)), "")
-        raise InputError(f"model.family or model.preset is required{hint}; the families are {', '.join(_families())}")
     family = None if family is None else str(family).strip()
     if family is not None and ":" not in family:
         family = family.lower()
+    if "pretrained" in given:
+        return _pretrained(family, given | ({} if preset is None else {"preset": preset}), seq_len)
+    if family is None and preset is None:
+        hint = next((f" (did you mean model.{key} for it?)" for key in given if _is_near(key)), "")
+        raise InputError(
+            f"model.family, model.preset or model.pretrained is required{hint}; "
+            f"the families are {', '.join(_families())}"
+        )
 
     inherited: dict[str, Any] = {}
     if preset is not None:
@@ -55,13 +60,38 @@ def read_model(table: Any, seq_len: int) -> Model:
     return Model(family, preset, build, build.sizes_type(**values).checked(seq_len), overridden)
 
 
+def _pretrained(family: str | None, given: dict[str, Any], seq_len: int) -> Model:
+    source = read_table("model", _Pretrained, {"pretrained": given.pop("pretrained")}).pretrained
+    if extra := [key for key in given if key != "dropout"]:
+        raise InputError(f"model.{extra[0]} cannot stand beside model.pretrained, which gives the sizes; remove it")
+    try:
+        config = read_json(hub_file(source, "config.json"))
+        owners = {hub.model_type: name for name in ([family] if family else _families()) if (hub := _load(name).hub)}
+        if (kind := str(config.get("model_type"))) not in owners:
+            raise InputError(f"model_type = {kind!r} is not supported; use a model of type {' or '.join(owners)}")
+        hub = _load(owners[kind]).hub
+        hub.require(config, quantization_config=(), auto_map=({},))
+        model = read_model({"family": owners[kind], **hub.sizes(config), **given}, seq_len)
+    except InputError as error:
+        raise InputError(f"model.pretrained = {source!r}: {error}") from None
+    return dataclasses.replace(model, pretrained=source)
+
+
+class _Pretrained(Table):
+    pretrained: Text
+
+
 def _is_near(key: object) -> bool:
-    return suggest(str(key), ["family", "preset"]).startswith("did")
+    return suggest(str(key), ["family", "preset", "pretrained"]).startswith("did")
 
 
 @cache
 def _families() -> dict[str, str]:
     return {point.name: point.value for point in entry_points(group="spmdplan.models")}
+
+
+def presets() -> list[str]:
+    return [name for family in _families() for name in _load(family).presets]
 
 
 def _family_of(preset: str, family: str | None) -> str:

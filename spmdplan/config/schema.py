@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from spmdplan.config.values import (
     Amount,
@@ -27,25 +27,52 @@ from spmdplan.layout.rules import MESH_AXES
 Steps = Annotated[Whole, within(0, 2**31 - 1)]
 Devices = Annotated[Whole, within(1, 2**20)]
 Measure = Annotated[Real, within(1e-9, 10**9)]
+Paths = Annotated[tuple[Text, ...], Listed, Field(min_length=1)]
 
 
 class Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
+class Source(Table):
+    """Files that form one stream, and that stream's share of the rows."""
+
+    path: Paths
+    weight: Annotated[Real, within(1e-12, 10**15)] = 1.0
+
+
+def _sources(value: Any) -> list[Any]:
+    """Plain paths are one stream. Tables are a mixture of several."""
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    tables = [item for item in items if isinstance(item, Mapping)]
+    if not items:
+        raise ValueError("is an empty list; name a file, or leave the key out")
+    if tables and (len(tables) < len(items) or any(table.keys() != {"path", "weight"} for table in tables)):
+        raise ValueError('must hold only paths, or only tables such as {path = "books", weight = 2}')
+    return tables or [{"path": items}]
+
+
 class Data(Table):
     seq_len: Size
-    path: Annotated[tuple[Text, ...], Listed] | None = None
-    tokenizer: Annotated[str, one_of("bytes")] = "bytes"
+    path: Annotated[tuple[Source, ...], BeforeValidator(_sources)] | None = None
+    tokenizer: Text | None = None
+    text_field: Text | None = None
     shuffle: Flag = True
+    mask_documents: Flag = False
+    end_id: Annotated[Whole, within(0, 2**24)] | None = None
     synthetic: Flag = False
+    eval_path: Paths | None = None
+    eval_fraction: Share = 0.0
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if self.path == ():
-            raise ValueError("data.path is an empty list; name a file, or leave the key out")
-        if self.synthetic and self.path:
-            raise ValueError("data.synthetic = true would leave data.path unread; remove one of them")
+        if self.synthetic and (self.path or self.eval_fraction):
+            key = "path unread" if self.path else "eval_fraction unused"
+            raise ValueError(f"data.synthetic = true would leave data.{key}; remove one of them")
+        if self.eval_path and self.eval_fraction:
+            raise ValueError("data.eval_path and data.eval_fraction both say what is held out; remove one of them")
+        if self.eval_fraction == 1:
+            raise ValueError("data.eval_fraction = 1 leaves nothing to train on; use a share such as 0.01")
         return self
 
 
@@ -57,15 +84,16 @@ class Train(Table):
     ] = "auto"
     seed: Annotated[Whole, within(0, 2**32 - 1)] = 0
     out: Text | None = None
-    save_every: Steps = 0
+    save_every: Steps = 1000
+    keep: Annotated[Whole, within(1, 2**31 - 1)] = 3
     jit: Flag = True
+    tensorboard: Flag = False
+    profile_steps: Annotated[tuple[Annotated[Whole, within(1, 2**31 - 1)], ...], Listed] = ()
 
     @model_validator(mode="after")
-    def _saves_nothing(self) -> Self:
-        if self.save_every:
-            raise ValueError(
-                f"train.save_every = {self.save_every} asks for checkpoints, which are not supported; use 0"
-            )
+    def _profiles_a_range(self) -> Self:
+        if len(self.profile_steps) > 2 or sorted(self.profile_steps) != list(self.profile_steps):
+            raise ValueError("train.profile_steps must be one step, or the first and the last, such as [10, 12]")
         return self
 
 
@@ -123,6 +151,16 @@ class Pins(Table):
         return self
 
 
+class Sampling(Table):
+    tokens: Annotated[Whole, within(1, 2**20)]
+    temperature: Amount
+    seed: Annotated[Whole, within(0, 2**32 - 1)]
+
+
+class Export(Table):
+    dtype: Annotated[str, one_of("float32", "bfloat16", "float16", fp32="float32", bf16="bfloat16", fp16="float16")]
+
+
 class Question(Table):
     """What `plan` is asked beside its config."""
 
@@ -150,7 +188,7 @@ def read_table(name: str, schema: type[T], values: Any) -> T:
     except ValidationError as error:
         # A misspelt key is also a missing one, and the misspelling is the cause.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        key = ".".join([name, *(part for part in first["loc"] if isinstance(part, str))])
+        key = ".".join(dict.fromkeys(part for part in (name, *first["loc"]) if part and isinstance(part, str)))
         problem = str(first.get("ctx", {}).get("error", ""))
         if first["type"] == "extra_forbidden":
             problem = unknown_key(str(first["loc"][0]), name, schema.model_fields)

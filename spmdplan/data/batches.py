@@ -1,83 +1,84 @@
-"""Windows of one token stream, and their batches. Batch n depends on the data, the seed and n alone."""
+"""Rows cut from token streams, and their batches. Batch n depends on the data, the seed and n alone."""
 
-import bisect
-import itertools
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
 
 import numpy as np
 
-from spmdplan.data.formats import TokenFile
+from spmdplan.data.order import Mixture, shuffled
+from spmdplan.data.stream import Stream
 from spmdplan.errors import InputError
 
-CHECKED_PREFIX = 2**20  # ids that are checked before the first step, shared out among the files
+UNCOUNTED = -1  # a target that the loss leaves out
 _PREFETCHED_BATCHES = 4
 
+Row = dict[str, np.ndarray]
 
-class Windows:
-    """Window i is `tokens[i * length : (i + 1) * length + 1]` of the files laid end to end."""
 
-    def __init__(self, files: Sequence[TokenFile], length: int, vocab: int) -> None:
-        self._files, self._length, self._vocab = files, length, vocab
-        self._starts = [0, *itertools.accumulate(file.length for file in files)]
-        if (total := self._starts[-1]) <= length:
-            name = files[0].name + (f" with {len(files) - 1} more" if len(files) > 1 else "")
+def window(stream: Stream, index: int, length: int, by_document: bool) -> Row:
+    """`tokens[index * length : (index + 1) * length + 1]`. Where the stream ends first, the rest does not count."""
+    start = index * length
+    found = stream.read(start, start + length + 1)
+    tokens = np.pad(found, (0, length + 1 - len(found)), constant_values=UNCOUNTED)
+    row = {"inputs": np.maximum(tokens[:-1], 0), "targets": tokens[1:]}
+    if by_document:
+        opens = np.zeros(length + 1, bool)
+        opens[: len(found)] = stream.opens_document(start, start + len(found)) if len(found) else False
+        row["targets"] = np.where(opens[1:], np.int32(UNCOUNTED), row["targets"])
+        row["positions"] = positions_in_documents(opens[:-1])
+    return row
+
+
+def positions_in_documents(opens: np.ndarray) -> np.ndarray:
+    """Each token's distance from the last that opens a document, or else from the row's start."""
+    places = np.arange(opens.shape[-1], dtype=np.int32)
+    return places - np.maximum.accumulate(places * opens, axis=-1)
+
+
+def training_rows(
+    streams: Sequence[Stream], weights: Sequence[float], length: int, by_document: bool, shuffle_seed: int | None
+) -> Callable[[int], Row]:
+    """Each stream wraps into epochs by itself, and each epoch is shuffled anew."""
+    for stream in streams:
+        if (total := len(stream)) <= length:
             fix = f"use data.seq_len = {total - 1} or less, or more data" if total > 1 else "use more data"
             raise InputError(
-                f"{name} is too short: {total} tokens, where data.seq_len = {length} needs {length + 1}; {fix}"
+                f"{stream.name} is too short: {total} tokens, where data.seq_len = {length} needs {length + 1}; {fix}"
             )
-        for file in files:
-            self._read(file, 0, file.length if file.text else max(CHECKED_PREFIX // len(files), 4096))
+    mixture = Mixture(weights)
 
-    def __len__(self) -> int:
-        return (self._starts[-1] - 1) // self._length
+    def row(number: int) -> Row:
+        source, taken = mixture.source_of(number)
+        count = (len(streams[source]) - 1) // length
+        epoch, index = divmod(taken, count)
+        if shuffle_seed is not None:
+            index = shuffled(index, count, f"{shuffle_seed} {source} {epoch}")
+        return window(streams[source], index, length, by_document)
 
-    def __getitem__(self, index: int) -> np.ndarray:
-        start, stop = index * self._length, (index + 1) * self._length + 1
-        pieces = []
-        while start < stop:
-            at = bisect.bisect_right(self._starts, start) - 1
-            pieces.append(self._read(self._files[at], start - self._starts[at], stop - self._starts[at]))
-            start += len(pieces[-1])
-        return np.concatenate(pieces, dtype=np.int32)
-
-    def _read(self, file: TokenFile, start: int, stop: int) -> np.ndarray:
-        """On a device an id that is out of range never raises, so every read is checked here."""
-        ids = file.read(start, stop)
-        if len(ids) and (largest := int(ids.max())) >= self._vocab:
-            raise InputError(
-                f"{file.name}: token id {largest} at position {start + int(ids.argmax())} is beyond "
-                f"model.vocab = {self._vocab}; use at least {256 if file.text else largest + 1}"
-            )
-        return ids
+    return row
 
 
-class SyntheticWindows:
-    """Uniform random tokens, for benchmarks."""
+def synthetic_rows(length: int, vocab: int, seed: int, by_document: bool) -> Callable[[int], Row]:
+    """Uniform random tokens, for benchmarks. Each row is one document."""
+    positions = {"positions": np.arange(length, dtype=np.int32)} if by_document else {}
 
-    def __init__(self, length: int, vocab: int, seed: int) -> None:
-        self._length, self._vocab, self._seed = length, vocab, seed
+    def row(number: int) -> Row:
+        tokens = np.random.default_rng([seed, number]).integers(0, vocab, length + 1, np.int32)
+        return {"inputs": tokens[:-1], "targets": tokens[1:], **positions}
 
-    def __len__(self) -> int:
-        return 2**62
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return np.random.default_rng([self._seed, index]).integers(0, self._vocab, self._length + 1, np.int32)
+    return row
 
 
-def batches(
-    windows: Any, rows: int, steps: int, shuffle_seed: int | None
-) -> Generator[dict[str, np.ndarray], None, None]:
-    """A thread reads ahead. The windows wrap into epochs, and each epoch is shuffled anew."""
+def batches(row: Callable[[int], Row], size: int, steps: range, own: Sequence[int]) -> Generator[Row, None, None]:
+    """The rows `own` of each step's batch of `size`, and no others. A thread reads ahead."""
     import grain  # slow to import, and planning does not need it
 
-    dataset = grain.MapDataset.source(windows)
-    if shuffle_seed is not None:
-        dataset = dataset.shuffle(shuffle_seed)
+    def batch(step: int) -> Row:
+        rows = [row(int(step) * size + index) for index in own]
+        return {name: np.stack([one[name] for one in rows]) for name in rows[0]}
+
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_PREFETCHED_BATCHES)
-    reader = iter(dataset.repeat(1 + rows * steps // len(windows)).batch(rows).to_iter_dataset(options))
+    reader = iter(grain.MapDataset.source(steps).map(batch).to_iter_dataset(options))
     try:
-        for tokens in itertools.islice(reader, steps):
-            yield {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
+        yield from reader
     finally:
         reader.close()

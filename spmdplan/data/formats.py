@@ -1,131 +1,139 @@
-"""Finds the files that `data.path` names, and opens each as tokens."""
+"""Finds the files that a path names, and tells by their content which are tokens and which are text."""
 
 import glob
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import struct
+import zipfile
 from pathlib import Path
 
 import numpy as np
 
-from spmdplan.data.text import decode
+from spmdplan.data import megatron
+from spmdplan.data.mapped import Documents, Mapped, TokenFile
 from spmdplan.errors import InputError, suggest
 
-MAX_TEXT_BYTES = 2**31  # text is read into memory; token files are read in place
-_TOKEN_SUFFIXES = (".bin", ".u16")
-# Read as bare tokens or as text, any of these would train on its own markup without a complaint.
-_OTHER_SUFFIXES = (
-    ".jsonl",
-    ".ndjson",
-    ".json",
-    ".parquet",
-    ".arrow",
-    ".gz",
-    ".zst",
-    ".zip",
-    ".npy",
-    ".npz",
-    ".pkl",
-    ".pdf",
-)
-_HEADERS = {
-    (20240520).to_bytes(4, "little"): "an llm.c header",
-    (20240801).to_bytes(4, "little"): "an llm.c header",
-    b"\x93NUM": "a NumPy header",
+_BARE_SUFFIXES = (".bin", ".u16")
+_LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLM_C_HEADER = 1024
+_NUMPY = b"\x93NUMPY"
+# Read as text or as bare tokens, any of these would train on its own markup without a complaint.
+_REFUSED_STARTS = {
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"PK\x03\x04": "a zip archive",
+    b"ARROW1": "an Arrow file",
+    b"%PDF-": "a PDF",
+    b"version https://git-lfs": "a Git LFS pointer, and not the data",
 }
-_MEGATRON_UINT16 = b"MMIDIDX\0\0" + (1).to_bytes(8, "little") + b"\x08"
-_SUPPORTED = "use UTF-8 text, or bare uint16 tokens in a .bin file"
+_REFUSED_SUFFIXES = (".csv", ".tsv", ".arrow", ".pkl", ".pickle", ".pt", ".bz2", ".tar")
+_SUPPORTED = "use text, JSON Lines, Parquet or a token file"
 
 
-@dataclass(frozen=True)
-class TokenFile:
-    name: str
-    length: int
-    text: bytes | None = None
-
-    @classmethod
-    def of_text(cls, name: str, text: bytes) -> "TokenFile":
-        return cls(name, len(text), text)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """A token file is opened for each read, so that any number of them stays within the limit on open files."""
-        if self.text is not None:
-            return np.frombuffer(self.text, np.uint8)[start:stop]
-        count = min(stop, self.length) - start
-        try:
-            ids = np.fromfile(self.name, "<u2", count, offset=2 * start)
-        except OSError as error:
-            raise InputError(f"data.path: cannot read {self.name}: {error.strerror}") from None
-        if len(ids) != count:
-            raise InputError(f"data.path: {self.name} has been cut short since the run started")
-        return ids
-
-
-def open_files(patterns: Sequence[str]) -> list[TokenFile]:
-    try:
-        files = [_open(path) for pattern in patterns for path in _expand(os.path.expanduser(pattern))]
-    except OSError as error:
-        raise InputError(f"data.path: cannot read {error.filename}: {error.strerror}") from None
-    if len(kinds := {file.text is not None: file.name for file in files}) > 1:
-        raise InputError(f"data.path mixes text ({kinds[True]}) with token ids ({kinds[False]}); name only one kind")
-    return files
-
-
-def _expand(pattern: str) -> list[Path]:
+def expand(pattern: str) -> list[Path]:
     """A file, a token file's prefix, a folder or a glob. Names are sorted, so that the order is the same anywhere."""
+    pattern = os.path.expanduser(pattern)
     path = Path(pattern)
     if path.is_dir():
         found = [p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts)]
     elif path.exists():
-        return [path.with_suffix(".bin") if path.suffix == ".idx" else path]
-    elif Path(pattern + ".bin").is_file():
-        return [Path(pattern + ".bin")]
+        found = [path]
+    elif named := [Path(pattern + end) for end in (".bin", ".idx", "_ids.npy") if os.path.isfile(pattern + end)]:
+        found = named
     else:
         found = [Path(name) for name in glob.glob(pattern, recursive=True)]
-    if files := sorted(p for p in found if not p.is_dir() and p.suffix != ".idx"):
+    if files := sorted({_indexed_by(p) for p in found if not p.is_dir() and (p.name != "meta.pkl" or p == path)}):
         return files
     if path.is_dir():
-        raise InputError(f"data.path: the folder {path} holds no data files")
+        raise InputError(f"the folder {path} holds no data files")
     neighbours = sorted(p.name for p in path.parent.iterdir()) if path.parent.is_dir() else []
     advice = suggest(path.name, neighbours)
-    raise InputError(f"data.path: {pattern} does not exist" + (f"; {advice}" if advice.startswith("did") else ""))
+    raise InputError(f"{pattern} does not exist" + (f"; {advice}" if advice.startswith("did") else ""))
 
 
-def _open(path: Path) -> TokenFile:
-    size, suffix = path.stat().st_size, path.suffix.lower()
-    if not path.is_file():
-        raise InputError(f"data.path: {path} is not a regular file")
-    if suffix in _OTHER_SUFFIXES:
-        raise InputError(f"data.path: {path}: {suffix} files are not supported; {_SUPPORTED}")
-    if suffix in _TOKEN_SUFFIXES:
-        _check_bare_uint16(path, size)
-        return TokenFile(str(path), size // 2)
-    if size > MAX_TEXT_BYTES:
-        raise InputError(f"data.path: {path} is over the limit of 2 GiB for text; turn it into a .bin of uint16 tokens")
+def _indexed_by(path: Path) -> Path:
+    """The tokens that an index belongs to, or else the file itself."""
+    for index, tokens in ((".idx", ".bin"), ("_idx.npz", "_ids.npy")):
+        if path.name.endswith(index):
+            return path.with_name(path.name.removesuffix(index) + tokens)
+    return path
+
+
+def open_tokens(path: Path) -> TokenFile | None:
+    """None if the file is text."""
     try:
-        text = decode(path.read_bytes(), str(path))
-    except InputError as error:
-        raise InputError(f"data.path: {error}, or name a file of uint16 tokens .bin") from None
-    return TokenFile.of_text(str(path), text.encode())
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file")
+        with path.open("rb") as file:
+            start = file.read(4096)
+        is_bare = path.suffix.lower() in _BARE_SUFFIXES
+        if is_bare and path.with_suffix(".idx").is_file():
+            return megatron.read(path, path.with_suffix(".idx"))
+        if start.startswith(_NUMPY):
+            return _numpy(path)
+        if len(start) >= 4 and struct.unpack_from("<i", start)[0] in dict(_LLM_C.keys()):
+            return _llm_c(path, start)
+        if what := next((what for mark, what in _REFUSED_STARTS.items() if start.startswith(mark)), None):
+            raise InputError(f"{path} is {what}; {_SUPPORTED}")
+        if refused := [suffix for suffix in path.suffixes[-2:] if suffix.lower() in _REFUSED_SUFFIXES]:
+            raise InputError(f"{path}: {refused[0]} files are not read; {_SUPPORTED}")
+        return _bare(path, start) if is_bare else None
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def _check_bare_uint16(path: Path, size: int) -> None:
-    with path.open("rb") as file:
-        start = file.read(4096)
-    if header := _HEADERS.get(start[:4]):
-        raise InputError(f"data.path: {path} starts with {header}; {_SUPPORTED}")
+def _bare(path: Path, start: bytes) -> TokenFile:
+    """nanoGPT's uint16 tokens, with nothing to say that they are."""
+    size = path.stat().st_size
     if size % 2:
-        raise InputError(
-            f"data.path: {path} has an odd number of bytes, {size}, so it is cut short or not uint16 tokens"
-        )
-    index = path.with_suffix(".idx")
-    if index.is_file():
-        with index.open("rb") as file:
-            if file.read(len(_MEGATRON_UINT16)) != _MEGATRON_UINT16:
-                raise InputError(f"data.path: {index} does not say that {path.name} holds uint16 tokens; {_SUPPORTED}")
-    elif len(start) >= 256:
+        raise InputError(f"{path} has an odd number of bytes, {size}, so it is cut short or not uint16 tokens")
+    if len(start) >= 256:
         ids = np.frombuffer(start, "<u2")
         if ids[1::2].max() <= 3 and len(np.unique(ids[::2])) > 16:  # the high halves of ids below 2^18
             raise InputError(
-                f"data.path: every other id in {path} is near 0, so its tokens are wider than uint16; {_SUPPORTED}"
+                f"every other id in {path} is near 0, so they are wider than uint16; has it lost its .idx?"
             )
+        if start.isascii() and start.decode().translate(dict.fromkeys(b"\t\r\n")).isprintable() and b" " in start:
+            raise InputError(f"{path} holds text, and .bin is for tokens; give it another name")
+    return TokenFile(str(path), Mapped(path, "<u2", 0, size // 2))
+
+
+def _llm_c(path: Path, start: bytes) -> TokenFile:
+    magic, version, count = struct.unpack_from("<iiI", start.ljust(12, b"\0"))
+    if (dtype := _LLM_C.get((magic, version))) is None:
+        raise InputError(f"{path} has an llm.c header of version {version}, which is not known")
+    _check_size(path, _LLM_C_HEADER + count * np.dtype(dtype).itemsize)
+    return TokenFile(str(path), Mapped(path, dtype, _LLM_C_HEADER, count))
+
+
+def _numpy(path: Path) -> TokenFile:
+    """An array of ids. Older PaddleNLP keeps their documents beside it."""
+    with path.open("rb") as file:
+        try:
+            is_first = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+            shape, by_column, dtype = read(file)
+        except ValueError:
+            raise InputError(f"{path} is a NumPy file that is cut short or damaged") from None
+        ids = Mapped(path, dtype.str, file.tell(), math.prod(shape))
+    if dtype.kind not in "iu" or by_column:
+        raise InputError(f"{path} must hold whole numbers in row order, and holds {dtype}{list(shape)}")
+    _check_size(path, ids.offset + len(ids) * dtype.itemsize)
+    index = path.with_name(path.name.removesuffix("_ids.npy") + "_idx.npz")
+    if not index.is_file():
+        return TokenFile(str(path), ids)
+    try:
+        with index.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            starts = np.concatenate([[0], np.cumsum(arrays["lens"], dtype=np.int64)])
+            firsts = starts[arrays["docs"]] if "docs" in arrays else starts
+    except (ValueError, KeyError, IndexError, TypeError, EOFError, zipfile.BadZipFile):
+        raise InputError(f"{index} is cut short, or is not the plain arrays lens and docs") from None
+    if starts[-1] != len(ids):
+        raise InputError(f"{index} describes {starts[-1]:,} tokens, and {path.name} has {len(ids):,}")
+    return TokenFile(str(path), ids, Documents(len(firsts), firsts.item))
+
+
+def _check_size(path: Path, described: int) -> None:
+    if (size := path.stat().st_size) != described:
+        state = "cut short" if size < described else "damaged"
+        raise InputError(f"{path} is {state}: it has {size:,} bytes, and its header needs {described:,}")

@@ -16,9 +16,13 @@ _MARKS = {
 }
 
 
+def encoding_of(start: bytes) -> str:
+    return next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), "utf-8")
+
+
 def decode(raw: bytes, name: str) -> str:
     """UTF-8, or whatever a byte order mark says, with every line ending made a line feed."""
-    encoding = next((encoding for mark, encoding in _MARKS.items() if raw.startswith(mark)), "utf-8")
+    encoding = encoding_of(raw)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -29,11 +33,12 @@ def decode(raw: bytes, name: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def builtin_corpus() -> bytes:
+def builtin_corpus() -> list[str]:
     """The running Python's own documentation topics and top-level library source: about 5 MB, with no download."""
     try:
         topics = importlib.import_module("pydoc_data.topics").topics
     except ImportError:  # some distributions leave it out
         topics = {}
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    return b"\n".join([*(topics[name].encode() for name in sorted(topics)), *(path.read_bytes() for path in sources)])
+    texts = [*(topics[name] for name in sorted(topics)), *(p.read_text("utf-8", "replace") for p in sources)]
+    return [f"{text}\n" for text in texts]

@@ -51,6 +51,7 @@ class Hardware(BaseModel):
     network_gbit: Positive
     network_hop_microseconds: Positive
     overlap: Annotated[float, Field(ge=0, le=1)]
+    overlaps_network: bool = True
 
 
 @dataclass(frozen=True)

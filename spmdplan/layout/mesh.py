@@ -39,7 +39,20 @@ def cpu_devices(count: int) -> list[Device]:
             f"{count} simulated devices are wanted, but JAX has already started with {len(devices)}; "
             f"restart the kernel or process, and call spmdplan.simulate({count}) first"
         )
-    return devices[:count]
+    return first_devices(devices, count)
+
+
+def first_devices(visible: Sequence[Device], count: int | None) -> list[Device]:
+    """The first `count`, or all. Each process gives an equal share."""
+    hosts = defaultdict(list)
+    for device in visible:
+        hosts[device.process_index].append(device)
+    share, spare = divmod(count or len(visible), len(hosts))
+    if spare or any(len(own) < share for own in hosts.values()):
+        raise InputError(
+            f"cluster.devices = {count or len(visible)} cannot be shared out equally among {len(hosts)} processes"
+        )
+    return [device for host in sorted(hosts) for device in hosts[host][:share]]
 
 
 def request_cpu_devices(count: int) -> None:

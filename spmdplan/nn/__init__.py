@@ -4,6 +4,7 @@ from spmdplan.nn.attention import causal_attention
 from spmdplan.nn.axes import named
 from spmdplan.nn.embedding import embed
 from spmdplan.nn.feed_forward import FeedForward, residual
+from spmdplan.nn.hub import HubFormat, HubTensor
 from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES, LanguageModel, Sizes
 from spmdplan.nn.linear import add_bias, combine, project
 from spmdplan.nn.loss import cross_entropy
@@ -14,6 +15,8 @@ from spmdplan.nn.tokens import dropout, fold_keys, positions, rotate
 __all__ = [
     "LANGUAGE_MODEL_STAGES",
     "FeedForward",
+    "HubFormat",
+    "HubTensor",
     "LanguageModel",
     "LayerNorm",
     "RMSNorm",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +12,34 @@ from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.layout.rules import BATCH, ceil_div, ways
 from spmdplan.nn.attention_kernels import KERNELS, block_length, choose_kernel, plain
-from spmdplan.nn.axes import ROWS, Planning, Sharded, current_mode, named
+from spmdplan.nn.axes import ROWS, Planning, Sharded, current_mode, named, noted
 from spmdplan.nn.declared import Kernel, Work, like
 from spmdplan.nn.remat import ATTENTION
 
 _NAMES = (*ROWS, "heads", "head_dim")
+BY_DOCUMENT = " by document"  # ends the name of a kernel that keeps documents apart
 
 
-def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Attention over `[batch, length, heads, head_dim]`. With fewer kv heads, each serves a run of heads."""
+def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+    """Attention over `[batch, length, heads, head_dim]`. With fewer kv heads, each serves a run of heads.
+
+    `positions` gives each token's place in its document, as `[batch, length]`. It then sees no other document.
+    """
+    documents = [] if positions is None else [noted(positions.astype(jnp.int32), *ROWS)]
     match current_mode():
         case Planning() as planning:
-            kernel = choose_kernel(planning.platform, q.dtype, q.shape[-1])
-            return named(_declared(kernel, q.shape[2] // k.shape[2], q, k, v), *_NAMES)
+            kernel = choose_kernel(planning.platform, q.dtype, q.shape[-1], bool(documents))
+            return named(_declared(kernel, q.shape[2] // k.shape[2], q, k, v, documents), *_NAMES)
         case Sharded() as mode:
             # Pinned as they are, so that any gather comes after the rotary embedding, in the compute dtype.
             kv_names = _NAMES if k.shape == q.shape else (*ROWS, "kv_heads", "head_dim")
-            return named(_sharded(mode, named(q, *_NAMES), named(k, *kv_names), named(v, *kv_names)), *_NAMES)
-    return plain(q, k, v)
+            q, k, v = named(q, *_NAMES), named(k, *kv_names), named(v, *kv_names)
+            return named(_sharded(mode, q, k, v, documents), *_NAMES)
+    return plain(q, k, v, *map(_starts, documents))
+
+
+def _starts(positions: jax.Array) -> jax.Array:
+    return jnp.arange(positions.shape[1]) - positions
 
 
 def _kv_heads_read(heads: int, group: int, parts: int) -> np.ndarray:
@@ -41,8 +52,8 @@ def _kv_heads_read(heads: int, group: int, parts: int) -> np.ndarray:
     return wanted.reshape(parts, run)[:, :: np.gcd(run, group)]
 
 
-def _sharded(mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    kernel = KERNELS[mode.attention or choose_kernel(mode.platform, q.dtype, q.shape[-1])]
+def _sharded(mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array, documents: list[jax.Array]) -> jax.Array:
+    kernel = KERNELS[mode.attention or choose_kernel(mode.platform, q.dtype, q.shape[-1], bool(documents))]
     rows, by_head = mode.rules.spec((BATCH, "heads"))
     heads, parts = q.shape[2], ways(by_head, mode.mesh.shape)
     group = heads // k.shape[2]
@@ -50,12 +61,12 @@ def _sharded(mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Arr
     spec = (rows, (), by_head, ())
     kv_spec = spec if in_step else (rows, (), (), ())
 
-    def local(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
+    def local(q: jax.Array, k: jax.Array, v: jax.Array, *documents: jax.Array) -> list[jax.Array]:
         if not in_step:
             mine = jnp.asarray(_kv_heads_read(heads, group, parts))[jax.lax.axis_index(by_head)]
             k, v = k[:, :, mine], v[:, :, mine]
         if mode.cp == 1:
-            return [kernel(q, k, v)]
+            return [kernel(q, k, v, *map(_starts, documents))]
         # Each device attends over whole rows for its share of the heads, so causal work is equal on all.
         here = q.shape[2]
         if k.shape[2] % mode.cp:
@@ -63,13 +74,20 @@ def _sharded(mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Arr
             k, v = k[:, :, read], v[:, :, read]
         q = jnp.pad(q, [(0, 0), (0, 0), (0, -here % mode.cp), (0, 0)])
         q, k, v = (checkpoint_name(jax.lax.all_to_all(x, "cp", 2, 1, tiled=True), ATTENTION) for x in (q, k, v))
-        return [jax.lax.all_to_all(kernel(q, k, v), "cp", 1, 2, tiled=True)[:, :, :here]]
+        starts = (
+            checkpoint_name(_starts(jax.lax.all_gather(x, "cp", axis=1, tiled=True)), ATTENTION) for x in documents
+        )
+        return [jax.lax.all_to_all(kernel(q, k, v, *starts), "cp", 1, 2, tiled=True)[:, :, :here]]
 
-    [out] = mode.per_device(local, [(q, spec), (k, kv_spec), (v, kv_spec)], [spec])
+    [out] = mode.per_device(
+        local, [(q, spec), (k, kv_spec), (v, kv_spec), *((x, (rows, ())) for x in documents)], [spec]
+    )
     return mode.unpad(out, q.shape, spec)
 
 
-def attention_work(kernel: str, group: int, itemsize: int, backward: bool, sizes: Mapping[str, int], cp: int) -> Work:
+def attention_work(
+    kernel: str, group: int, itemsize: int, backward: bool, sizes: Mapping[str, int], cp: int, by_document: bool = False
+) -> Work:
     rows, length, head_dim = sizes["b"], sizes["l"] * cp, sizes["d"]
     heads = ceil_div(sizes["h"], cp)
     kv_heads = _kv_heads_read(sizes["h"], math.gcd(sizes["h"], group), cp).shape[1]
@@ -84,17 +102,18 @@ def attention_work(kernel: str, group: int, itemsize: int, backward: bool, sizes
         moved_bytes=blocked * (12 if backward else 8) * rows * heads * length**2,
         scratch_bytes=blocked * 12 * rows * heads * block_length(length) ** 2 + backward * 4 * q_bytes / itemsize,
         exchanged=(q_bytes, kv_bytes, kv_bytes, q_bytes) if cp > 1 else (),
+        gathered=4 * rows * length if cp > 1 and by_document and not backward else 0,
         kept_bytes=2 * (q_bytes + kv_bytes) - own_bytes if cp > 1 else 0,
         exchanged_again=(q_bytes,) if cp > 1 else (),
     )
 
 
-def _declaration(kernel: str, group: int, q: jax.Array, backward: bool) -> Kernel:
-    inputs = "blhd,blkd,blkd"
+def _declaration(kernel: str, group: int, q: jax.Array, backward: bool, by_document: bool) -> Kernel:
+    inputs, documents = "blhd,blkd,blkd", ",bl" * by_document
     return Kernel(
-        f"{kernel} attention",
-        f"{inputs},blhd,blh,blhd->{inputs}" if backward else f"{inputs}->blhd,blh",
-        partial(attention_work, kernel, group, q.dtype.itemsize, backward),
+        f"{kernel} attention" + BY_DOCUMENT * by_document,
+        f"{inputs},blhd,blh,blhd{documents}->{inputs}" if backward else f"{inputs}{documents}->blhd,blh",
+        partial(attention_work, kernel, group, q.dtype.itemsize, backward, by_document=by_document),
         whole="d",
         spans="l",
         groups=("k", "h"),
@@ -103,16 +122,18 @@ def _declaration(kernel: str, group: int, q: jax.Array, backward: bool) -> Kerne
 
 
 def _declared_forward(
-    kernel: str, group: int, q: jax.Array, k: jax.Array, v: jax.Array
+    kernel: str, group: int, q: jax.Array, k: jax.Array, v: jax.Array, documents: list[jax.Array]
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     outputs = [like(q), jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)]
-    results = _declaration(kernel, group, q, False)([q, k, v], outputs)
+    results = _declaration(kernel, group, q, False, bool(documents))([q, k, v, *documents], outputs)
     out, log_total = (checkpoint_name(x, ATTENTION) for x in results)
-    return out, (q, k, v, out, log_total)
+    return out, (q, k, v, out, log_total, *documents)
 
 
-def _declared_backward(kernel: str, group: int, saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, ...]:
-    return tuple(_declaration(kernel, group, dout, True)([*saved, dout], [like(x) for x in saved[:3]]))
+def _declared_backward(kernel: str, group: int, saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[Any, ...]:
+    kept, documents = saved[:5], saved[5:]
+    declared = _declaration(kernel, group, dout, True, bool(documents))
+    return *declared([*kept, dout, *documents], [like(x) for x in kept[:3]]), [None] * len(documents)
 
 
 _declared = jax.custom_vjp(lambda *args: _declared_forward(*args)[0], nondiff_argnums=(0, 1))

@@ -1,4 +1,7 @@
-"""Causal attention on one device. Each kernel takes `[batch, length, heads, head_dim]`, grouped or not."""
+"""Causal attention on one device. Each kernel takes `[batch, length, heads, head_dim]`, grouped or not.
+
+With `starts`, which gives each token the index at which its document starts, a token sees only its own document.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,18 +16,24 @@ from spmdplan.nn.remat import ATTENTION
 _MASKED = -1e30
 _TPU_LANES = 128
 
+Starts = jax.Array | None
 
-def choose_kernel(platform: str, dtype: jnp.dtype, head_dim: int) -> str:
-    if platform == "gpu" and dtype.itemsize == 2 and head_dim % 8 == 0 and head_dim <= 128:
+
+def choose_kernel(platform: str, dtype: jnp.dtype, head_dim: int, by_document: bool = False) -> str:
+    # cuDNN takes documents only as a length x length mask.
+    if platform == "gpu" and not by_document and dtype.itemsize == 2 and head_dim % 8 == 0 and head_dim <= 128:
         return "cudnn"
     return "splash" if platform == "tpu" and dtype != jnp.float16 else "blockwise"
 
 
-def plain(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def plain(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None) -> jax.Array:
     """The textbook formula, which holds all the scores: the reference for the others."""
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = _dot("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
-    weights = jax.nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, _MASKED))
+    visible = jnp.tri(q.shape[1], dtype=bool)
+    if starts is not None:
+        visible &= (starts[:, :, None] == starts[:, None, :])[:, None]
+    weights = jax.nn.softmax(jnp.where(visible, scores, _MASKED))
     return _dot("bhqk,bkhd->bqhd", weights.astype(v.dtype), v).astype(q.dtype)
 
 
@@ -32,7 +41,7 @@ def cudnn(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
 
 
-def splash(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool = False) -> jax.Array:
+def splash(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None, interpret: bool = False) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention  # slow to import, and only TPUs need it
 
     _, length, heads, head_dim = q.shape
@@ -47,7 +56,8 @@ def splash(q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool = False) ->
         interpret=interpret,
     )
     q = (q.astype(jnp.float32) * head_dim**-0.5).astype(q.dtype)  # the kernel does not scale
-    out = jax.vmap(kernel)(*(_lengthen(x, full).swapaxes(1, 2) for x in (q, k, v)))
+    segments = None if starts is None else splash_attention.SegmentIds(*[_lengthen(starts, full)] * 2)
+    out = jax.vmap(kernel)(*(_lengthen(x, full).swapaxes(1, 2) for x in (q, k, v)), segments)
     return out.swapaxes(1, 2)[:, :length]
 
 
@@ -56,7 +66,7 @@ def block_length(length: int) -> int:
     return ceil_div(length, ceil_div(length, 128 if length <= 2048 else 512))
 
 
-def blockwise(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def blockwise(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None) -> jax.Array:
     """Flash attention in plain XLA. It holds one block of scores at a time, and skips masked blocks."""
     batch, length, heads, head_dim = q.shape
     block, kv_heads = block_length(length), k.shape[2]
@@ -66,30 +76,34 @@ def blockwise(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         x = _lengthen(x, full).reshape(batch, full // block, block, kv_heads, -1, head_dim)
         return x.transpose(1, 0, 3, 4, 2, 5).reshape(full // block, batch, kv_heads, -1, head_dim)
 
-    out = _flash(cut(q), cut(k), cut(v)).reshape(full // block, batch, heads, block, head_dim)
+    starts = None if starts is None else _lengthen(starts, full).reshape(batch, -1, block).swapaxes(0, 1)
+    out = _flash(cut(q), cut(k), cut(v), starts).reshape(full // block, batch, heads, block, head_dim)
     return out.transpose(1, 0, 3, 2, 4).reshape(batch, full, heads, head_dim)[:, :length]
 
 
 def _lengthen(x: jax.Array, length: int) -> jax.Array:
     """Pads the row's end, which the causal mask hides from every real token."""
-    return jnp.pad(x, [(0, 0), (0, length - x.shape[1]), (0, 0), (0, 0)]) if length > x.shape[1] else x
+    return jnp.pad(x, [(0, 0), (0, length - x.shape[1]), *[(0, 0)] * (x.ndim - 2)]) if length > x.shape[1] else x
 
 
 def _dot(formula: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)
 
 
-def _scores(q: jax.Array, k: jax.Array, blocks_back: jax.Array) -> jax.Array:
-    block = k.shape[-2]
-    visible = (jnp.arange(q.shape[-2]) % block)[:, None] + blocks_back * block >= jnp.arange(block)
-    return jnp.where(visible, _dot("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5, _MASKED)
+def _scores(q: jax.Array, k: jax.Array, starts: Starts, i: jax.Array, j: jax.Array) -> jax.Array:
+    """Of block i's queries against block j's keys."""
+    block, queries = k.shape[-2], q.shape[-2]
+    visible = (jnp.arange(queries) % block)[:, None] + (i - j) * block >= jnp.arange(block)
+    if starts is not None:
+        visible &= jnp.tile(starts[i], queries // block)[:, None, :, None] <= j * block + jnp.arange(block)
+    return jnp.where(visible, _dot("bhqd,bhkd->bhqk", q[i], k[j]) * q.shape[-1] ** -0.5, _MASKED)
 
 
-def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts) -> tuple[jax.Array, tuple[Any, ...]]:
     def attend(i: jax.Array) -> tuple[jax.Array, jax.Array]:
         def visit(j: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             top, total, out = running
-            scores = _scores(q[i], k[j], i - j)
+            scores = _scores(q, k, starts, i, j)
             new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
             out = out * decay + _dot("bhqk,bhkd->bhqd", weights.astype(v.dtype), v[j])
@@ -100,18 +114,18 @@ def _flash_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array,
         return (out / total).astype(q.dtype), (top + jnp.log(total))[..., 0]
 
     out, log_total = (checkpoint_name(x, ATTENTION) for x in jax.lax.map(attend, jnp.arange(len(q))))
-    return out, (q, k, v, out, log_total)
+    return out, (q, k, v, starts, out, log_total)
 
 
-def _flash_backward(saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, ...]:
-    q, k, v, out, log_total = saved
+def _flash_backward(saved: tuple[Any, ...], dout: jax.Array) -> tuple[jax.Array | None, ...]:
+    q, k, v, starts, out, log_total = saved
 
     def attend(sums: Any, i: jax.Array) -> tuple[Any, jax.Array]:
         mean = (dout[i].astype(jnp.float32) * out[i]).sum(-1, keepdims=True)
 
         def visit(j: jax.Array, running: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             dq, dk, dv = running
-            weights = jnp.exp(_scores(q[i], k[j], i - j) - log_total[i][..., None])
+            weights = jnp.exp(_scores(q, k, starts, i, j) - log_total[i][..., None])
             dscores = weights * (_dot("bhqd,bhkd->bhqk", dout[i], v[j]) - mean) * q.shape[-1] ** -0.5
             weights, dscores = weights.astype(q.dtype), dscores.astype(q.dtype)
             return (
@@ -125,10 +139,10 @@ def _flash_backward(saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.
 
     zeros = jnp.zeros(k.shape, jnp.float32)
     (dk, dv), dq = jax.lax.scan(attend, (zeros, zeros), jnp.arange(len(q)))
-    return dq, dk.astype(k.dtype), dv.astype(v.dtype)
+    return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
-_flash = jax.custom_vjp(lambda q, k, v: _flash_forward(q, k, v)[0])
+_flash = jax.custom_vjp(lambda *args: _flash_forward(*args)[0])
 _flash.defvjp(_flash_forward, _flash_backward)
 
 
@@ -150,7 +164,7 @@ def _stand_in_backward(saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[j
 _stand_in = jax.custom_vjp(lambda q, k, v: _stand_in_forward(q, k, v)[0])
 _stand_in.defvjp(_stand_in_forward, _stand_in_backward)
 
-KERNELS: dict[str, Callable[[jax.Array, jax.Array, jax.Array], jax.Array]] = {
+KERNELS: dict[str, Callable[..., jax.Array]] = {
     "cudnn": cudnn,
     "splash": splash,
     "blockwise": blockwise,

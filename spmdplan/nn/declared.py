@@ -19,6 +19,7 @@ class Work:
     model_flops: float = 0  # the forward mathematics alone, by which MFU is counted
     statistics: tuple[int, int] = (0, 0)  # small float32 all-reduces over `Kernel.normalises`: count, bytes
     exchanged: tuple[int, ...] = ()  # the bytes of each all-to-all over cp
+    gathered: int = 0  # the bytes of int32 that it gathers over cp
     # Where remat keeps its result, under cp it keeps that and its inputs as they were exchanged:
     kept_bytes: int = 0  # what they take beyond their own size
     exchanged_again: tuple[int, ...] = ()  # by the backward pass

@@ -10,6 +10,7 @@ from flax import nnx
 
 from spmdplan.errors import InputError, nearest_values
 from spmdplan.layout.rules import divisors
+from spmdplan.nn.hub import HubFormat
 from spmdplan.nn.loss import Weighted, cross_entropy, logits
 from spmdplan.nn.staged import Stages
 
@@ -46,13 +47,15 @@ class Sizes:
 
 
 class LanguageModel(nnx.Module, ABC):
-    """A model whose `layers` is one block with stacked parameters, called as `layers(x, keys)`.
+    """A model whose `layers` is one block with stacked parameters, called as `layers(x, keys, positions)`.
 
     Its batch holds `[batch, length]` arrays: `inputs`, `targets`, and if some targets do not count, `mask`.
+    Where documents are kept apart it has `positions`, each token's place in its own; otherwise that is None.
     """
 
     sizes_type: ClassVar[type[Sizes]]
     presets: ClassVar[Mapping[str, Sizes]] = {}
+    hub: ClassVar[HubFormat | None] = None  # how Hugging Face stores it
     layers: Any
 
     @abstractmethod
@@ -60,7 +63,7 @@ class LanguageModel(nnx.Module, ABC):
         """`dtype` is the compute dtype. Parameters are float32."""
 
     @abstractmethod
-    def embed(self, tokens: jax.Array, keys: jax.Array | None) -> jax.Array:
+    def embed(self, tokens: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
         """The stream that enters the first block."""
 
     @abstractmethod
@@ -69,8 +72,13 @@ class LanguageModel(nnx.Module, ABC):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Float32 logits for `[batch, length]` tokens, with no dropout."""
-        x, _ = jax.lax.scan(lambda x, layer: (layer(x, None), None), self.embed(tokens, None), self.layers)
-        return logits(*self.unembed(x))
+        return logits(*self.unembed(self.stream(tokens)))
+
+    def stream(self, tokens: jax.Array) -> jax.Array:
+        """The last block's result, with no dropout."""
+        return jax.lax.scan(lambda x, layer: (layer(x, None, None), None), self.embed(tokens, None, None), self.layers)[
+            0
+        ]
 
 
 def _head(model: LanguageModel, x: jax.Array, batch: Mapping[str, jax.Array]) -> Weighted:
@@ -79,7 +87,7 @@ def _head(model: LanguageModel, x: jax.Array, batch: Mapping[str, jax.Array]) ->
 
 LANGUAGE_MODEL_STAGES = Stages(
     layers=lambda model: model.layers,
-    embed=lambda model, batch, keys: model.embed(batch["inputs"], keys),
-    block=lambda layer, x, batch, keys: layer(x, keys),
+    embed=lambda model, batch, keys: model.embed(batch["inputs"], keys, batch.get("positions")),
+    block=lambda layer, x, batch, keys: layer(x, keys, batch.get("positions")),
     head=_head,
 )

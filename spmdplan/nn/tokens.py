@@ -23,9 +23,13 @@ def positions(length: int) -> jax.Array:
     return jnp.arange(length)
 
 
-def rotate(x: jax.Array, frequencies: np.ndarray) -> jax.Array:
-    """Rotary embedding of `[batch, length, heads, head_dim]`. It pairs halves, as Hugging Face does."""
-    angles = (positions(x.shape[1]).astype(jnp.float32)[:, None] * frequencies.astype(np.float32))[:, None]
+def rotate(x: jax.Array, frequencies: np.ndarray, at: jax.Array | None = None) -> jax.Array:
+    """Rotary embedding of `[batch, length, heads, head_dim]`. It pairs halves, as Hugging Face does.
+
+    `at` holds `[batch, length]` positions, if they are not those in the row.
+    """
+    at = positions(x.shape[1]) if at is None else at
+    angles = (at.astype(jnp.float32)[..., None] * frequencies.astype(np.float32))[..., None, :]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

@@ -92,6 +92,9 @@ class Derivation:
         if axes := self.splits[op].get(op.kernel.normalises):
             (count, size), why = work.statistics, f"softmax statistics over {op.names[op.kernel.normalises]}"
             yield Collective("all-reduce", axes, "float32", size, count * op.count, self._placed(op, why))
+        if work.gathered:
+            why = self._placed(op, f"{op.kernel.name} needs the whole row's positions")
+            yield Collective("all-gather", ("cp",), "int32", work.gathered, op.count, why)
         for size in work.exchanged + work.exchanged_again * (op in self.flow.kept):
             why = self._placed(op, f"{op.kernel.name} trades length for heads")
             yield Collective("all-to-all", ("cp",), op.inputs[0].dtype, size, op.count, why)

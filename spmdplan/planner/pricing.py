@@ -124,7 +124,7 @@ class Pricer:
     def _seconds(
         self, strategy: Strategy, uses: list[_Use], state: StatePrice, links: timing.Links
     ) -> dict[str, float]:
-        seconds = self._stateless_seconds(strategy, uses, links)
+        seconds, hardware = self._stateless_seconds(strategy, uses, links), self.cluster.hardware
         for use in uses:
             handling = timing.memory_seconds(self.cluster, state.handling_bytes(use.segment))
             seconds["compute"] += handling * use.useful_runs
@@ -133,7 +133,8 @@ class Pricer:
             moving = state.traffic_seconds(use.segment, use.price.gradients, links)
             cover = min(1.0, (use.price.seconds + handling) / (sum(moving.values()) or 1))
             for axis, spent in moving.items():
-                seconds[axis] += use.runs * spent * (1 - self.cluster.hardware.overlap * cover)
+                hides = hardware.overlaps_network or axis not in links.crossing
+                seconds[axis] += use.runs * spent * (1 - hides * hardware.overlap * cover)
         seconds["compute"] += timing.memory_seconds(self.cluster, state.update_bytes)
         for axis, spent in state.traffic_seconds(None, (), links).items():
             seconds[axis] += spent

@@ -16,7 +16,7 @@ from spmdplan.layout.rules import MESH_AXES, Axes
 FORMAT = 1
 _KEPT = ("format", "model", "cluster", "layout", "mesh_order", "pinned_rules")
 _MAX_BYTES = 2**24
-_KEYS = {"seq_len": "data", "global_batch": "train", "precision": "train", "family": "model"}
+_KEYS = {"mask_documents": "data", "seq_len": "data", "global_batch": "train", "precision": "train", "family": "model"}
 
 
 def save(document: Mapping[str, Any], path: Path) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.rules import MESH_AXES, Axes, AxisSizes, ways
@@ -43,7 +44,7 @@ class Links:
         self._rates: dict[tuple[str, Axes], tuple[float, float]] = {}
         self.in_node = self._members_in_node()  # of a group along each axis
 
-    @property
+    @cached_property
     def crossing(self) -> Axes:
         """The axes that cross the network."""
         return tuple(axis for axis in self.order if self.in_node[axis] < self._sizes[axis])

@@ -41,7 +41,7 @@ def misfit_text(plan: Document) -> str:
 
 def _heading(plan: Document) -> Iterator[str]:
     model, cluster = plan["model"], plan["cluster"]
-    name = (model["preset"] or model["family"]) if model else "a model"
+    name = (model["preset"] or model["pretrained"] or model["family"]) if model else "a model"
     yield f"Plan for {name}, {plan['parameters']:,} parameters, on {cluster['devices']:,} x {cluster['device']}"
     if model:
         sizes = model["sizes"]

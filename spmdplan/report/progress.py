@@ -1,4 +1,4 @@
-"""Training progress: a bar on a terminal, and plain lines anywhere else."""
+"""Progress: a bar on a terminal, and plain lines anywhere else."""
 
 import sys
 import time
@@ -8,20 +8,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from spmdplan.report.units import duration
+from spmdplan.report.units import duration, size
 
 _LINE_SECONDS = 5.0
 
 
 @contextmanager
-def progress(steps: int, tokens_per_step: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Gives a function to call with each step's metrics."""
+def progress(done: int, steps: int, tokens_per_step: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Gives a function to call with the metrics of each step after `done`."""
     recent: deque[float] = deque(maxlen=20)
 
     def status(line: Mapping[str, Any]) -> str:
-        if line["step"] == 2:
+        if line["step"] == done + 2:
             recent.clear()  # the first step also loads the program
         recent.append(line["step_seconds"])
         pace = sum(recent) / len(recent)
@@ -32,7 +32,7 @@ def progress(steps: int, tokens_per_step: int) -> Iterator[Callable[[Mapping[str
     if sys.stdout.isatty():
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
         with Progress(*columns, console=Console()) as bar:
-            task = bar.add_task("", total=steps)
+            task = bar.add_task("", total=steps, completed=done)
             yield lambda line: bar.update(task, completed=line["step"], description=status(line))
         return
 
@@ -41,8 +41,30 @@ def progress(steps: int, tokens_per_step: int) -> Iterator[Callable[[Mapping[str
     def print_line(line: Mapping[str, Any]) -> None:
         nonlocal printed_at
         text = status(line)
-        if line["step"] in (1, steps) or time.monotonic() - printed_at >= _LINE_SECONDS:
+        if line["step"] in (done + 1, steps) or time.monotonic() - printed_at >= _LINE_SECONDS:
             printed_at = time.monotonic()
             print(f"step {line['step']}/{steps}  {text}", flush=True)
 
     yield print_line
+
+
+@contextmanager
+def tokenizing(total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each run of bytes read. It shows on standard error, to leave JSON alone."""
+    if sys.stderr.isatty():
+        columns = TextColumn("tokenizing"), BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("", total=total_bytes)
+            yield lambda count: bar.advance(task, count)
+        return
+
+    read, printed_at = 0, time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal read, printed_at
+        read += count
+        if time.monotonic() - printed_at >= _LINE_SECONDS:
+            printed_at = time.monotonic()
+            print(f"tokenizing: {size(read)} of {size(total_bytes)}", file=sys.stderr, flush=True)
+
+    yield advance

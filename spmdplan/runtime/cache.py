@@ -1,17 +1,18 @@
 """The compilation cache, which lets a second start of a run skip XLA."""
 
 import os
-from pathlib import Path
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
+
+from spmdplan.data.cache import cache_folder
 
 
 def use_compilation_cache() -> None:
     """Keeps to JAX's own setting if the user has made one. A home that cannot be written to means no cache."""
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "spmdplan", "xla")
+    folder = cache_folder() / "xla"
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

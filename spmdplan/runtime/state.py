@@ -35,7 +35,7 @@ class Storage:
             for path, place in layout.parameters.items()
         }
         self._optimizer = jax.eval_shape(objective.optimizer.init, objective.tree(self.shapes))
-        self._owners = objective.owners(self._optimizer, self.shapes)
+        self.owners = objective.owners(self._optimizer, self.shapes)
 
     def _map(self, function: Callable[[Any, Shape, Spec], Any], params: Any, optimizer: Any) -> tuple[Any, Any]:
         """Applies a function to each parameter and moment, with its unpadded shape and stored spec."""
@@ -44,7 +44,7 @@ class Storage:
             return function(leaf, shape, self._layout.parameters[path].stored if path else ((),) * len(shape))
 
         shapes, structure = jax.tree.flatten(self._optimizer)
-        moments = map(apply, jax.tree.leaves(optimizer), (leaf.shape for leaf in shapes), self._owners)
+        moments = map(apply, jax.tree.leaves(optimizer), (leaf.shape for leaf in shapes), self.owners)
         stored = {path: apply(params[path], leaf.shape, path) for path, leaf in self.shapes.items()}
         return stored, jax.tree.unflatten(structure, moments)
 
@@ -53,6 +53,12 @@ class Storage:
 
     def unpad(self, state: State) -> tuple[Weights, Any]:
         return self._map(self._mode.unpad, state.params, state.optimizer)
+
+    def unpad_params(self, params: Weights) -> Weights:
+        places = self._layout.parameters
+        return {
+            path: self._mode.unpad(params[path], own.shape, places[path].stored) for path, own in self.shapes.items()
+        }
 
     def abstract(self) -> State:
         """The stored state's shapes and shardings."""
@@ -73,37 +79,64 @@ class Storage:
 
     def arrange(self, weights: Weights) -> Weights:
         """From the model's order of layers to the step's, in which each stage's chunks lie together."""
-        strategy = self._layout.strategy
-        arranged = {}
-        for path, x in weights.items():
-            place = self._layout.parameters[path]
-            if place.stacked and strategy.chunks > 1:
-                x = jnp.pad(x, [(0, self.shapes[path].shape[0] - len(x))] + [(0, 0)] * (x.ndim - 1))
-                x = _transpose_runs(x, strategy.chunks, strategy.pp)
-            arranged[path] = self._mode.pin(x, place.stored)
-        return arranged
+        return {path: self._arranged(path, x) for path, x in weights.items()}
 
     def in_model_order(self, weights: Weights) -> Weights:
-        strategy = self._layout.strategy
-        return {
-            path: _transpose_runs(weights[path], strategy.pp, strategy.chunks)[: place.shape[0]]
-            if place.stacked and strategy.chunks > 1
-            else weights[path]
-            for path, place in self._layout.parameters.items()
-        }
+        return {path: self._in_model_order(path, weights[path]) for path in self.shapes}
 
-    def unpadded_shardings(self) -> dict[str, jax.sharding.NamedSharding]:
-        """Shardings that need no padding. An axis that does not divide its dimension moves to one it does."""
+    # One parameter, or a moment of it, between the model's form and the stored one.
+
+    def is_stacked(self, path: str) -> bool:
+        return self._layout.parameters[path].stacked
+
+    def is_rearranged(self, path: str) -> bool:
+        place = self._layout.parameters[path]
+        return (
+            self._is_interleaved(path) or padded_shape(place.shape, place.stored, self._mode.mesh.shape) != place.shape
+        )
+
+    def may_hold_layers(self, leaf: Any) -> bool:
+        """Whether optimizer state that is no parameter's moment has a dimension like an interleaved stack's."""
+        depths = {shape.shape[0] for path, shape in self.shapes.items() if self._is_interleaved(path)}
+        return jnp.issubdtype(leaf.dtype, jnp.floating) and bool(depths.intersection(leaf.shape))
+
+    def to_model(self, path: str, x: jax.Array) -> jax.Array:
+        return self._in_model_order(
+            path, self._mode.unpad(x, self.shapes[path].shape, self._layout.parameters[path].stored)
+        )
+
+    def from_model(self, path: str, x: jax.Array) -> jax.Array:
+        return self._mode.pad(self._arranged(path, x), self._layout.parameters[path].stored)
+
+    def unpadded(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The model's shapes. An axis that does not divide its dimension moves to one that it does."""
         sizes = self._mode.mesh.shape
-        shardings = {}
+        shapes = {}
         for path, place in self._layout.parameters.items():
             spec = list(even_part(place.shape, place.stored, sizes))
             for axes in (axes for axes, kept in zip(place.stored, tuple(spec)) if axes != kept):
                 room = [i for i, size in enumerate(place.shape) if size % ways(spec[i] + axes, sizes) == 0]
                 if room:
                     spec[room[-1]] += axes
-            shardings[path] = sharding(self._mode.mesh, tuple(spec))
-        return shardings
+            shapes[path] = jax.ShapeDtypeStruct(
+                place.shape, place.dtype, sharding=sharding(self._mode.mesh, tuple(spec))
+            )
+        return shapes
+
+    def _is_interleaved(self, path: str) -> bool:
+        return self.is_stacked(path) and self._layout.strategy.chunks > 1
+
+    def _arranged(self, path: str, x: jax.Array) -> jax.Array:
+        if self._is_interleaved(path):
+            x = jnp.pad(x, [(0, self.shapes[path].shape[0] - len(x))] + [(0, 0)] * (x.ndim - 1))
+            x = _transpose_runs(x, self._layout.strategy.chunks, self._layout.strategy.pp)
+        return self._mode.pin(x, self._layout.parameters[path].stored)
+
+    def _in_model_order(self, path: str, x: jax.Array) -> jax.Array:
+        if not self._is_interleaved(path):
+            return x
+        strategy = self._layout.strategy
+        return _transpose_runs(x, strategy.pp, strategy.chunks)[: self._layout.parameters[path].shape[0]]
 
 
 def _transpose_runs(x: jax.Array, outer: int, inner: int) -> jax.Array:

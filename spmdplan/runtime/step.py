@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
@@ -16,6 +17,7 @@ from spmdplan.nn.loss import Weighted
 from spmdplan.nn.objective import Objective, Weights
 from spmdplan.nn.staged import loop, row_keys
 from spmdplan.runtime.pipeline import Pipeline
+from spmdplan.runtime.portable import Portable, Source
 from spmdplan.runtime.replicas import Replicas
 from spmdplan.runtime.seed import Seed, initial_loss_scale, next_loss_scale, nominal_weight
 from spmdplan.runtime.state import State, Storage
@@ -39,6 +41,7 @@ class Program:
         self._replicas = Replicas(layout, self._mode)
         self._storage = Storage(objective, layout, self._mode)
         self._nominal = nominal_weight(objective.batch)
+        self._first_scale = initial_loss_scale(self._nominal) if layout.loss_scaling else 1.0
 
         rows = sharding(mesh, layout.rules.spec([BATCH]))
         self.abstract_state = self._storage.abstract()
@@ -46,9 +49,12 @@ class Program:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), objective.batch
         )
         stored = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        whole, unpadded = sharding(mesh, ()), self._storage.unpadded_shardings()
+        whole, unpadded = sharding(mesh, ()), {path: x.sharding for path, x in self._storage.unpadded().items()}
+        self.portable = Portable(self._storage)
 
         self.init = jax.jit(self._init, out_shardings=stored)
+        self.init_with = jax.jit(self._init_with, out_shardings=stored, donate_argnums=1)
+        self.loss = jax.jit(self._loss, out_shardings=whole)
         self.weights = jax.jit(self._weights, out_shardings=unpadded)
         self.gradients = jax.jit(self._checked_gradients, out_shardings=(whole, unpadded))
         self.jitted_step = jax.jit(
@@ -68,14 +74,32 @@ class Program:
         self.step = self.lowered().compile()
 
     def _init(self, key: jax.Array) -> State:
-        params = self._storage.arrange(self._objective.initial(key))
+        return self._start(key, self._storage.arrange(self._objective.initial(key)))
+
+    def _init_with(self, key: jax.Array, stored: Weights) -> State:
+        return self._start(key, self._storage.unpad_params(stored))
+
+    def _loss(self, stored: Weights, batch: Any) -> jax.Array:
+        """The step's own loss. Nothing reads the gradients, so their work is dropped."""
+        return self._gradients(self._storage.unpad_params(stored), batch, jax.random.key(0), jnp.float32(1))[0]
+
+    def restore(self, source: Source) -> State:
+        """A state that was saved in another precision takes this one's loss scale."""
+        state = self.portable.state(source)
+        if self._layout.loss_scaling == (state.loss_scale.item() != 1):
+            return state
+        scale = np.float32(self._first_scale)
+        return state._replace(loss_scale=jax.device_put(scale, state.loss_scale.sharding))
+
+    def _start(self, key: jax.Array, params: Weights) -> State:
         optimizer = self._objective.optimizer.init(self._objective.tree(params))
-        scale = initial_loss_scale(self._nominal) if self._layout.loss_scaling else 1.0
         step_key = jax.random.key_data(jax.random.fold_in(key, _STEP_KEYS))
-        return State(*self._storage.pad(params, optimizer), jnp.int32(0), step_key, jnp.float32(scale), jnp.int32(0))
+        return State(
+            *self._storage.pad(params, optimizer), jnp.int32(0), step_key, jnp.float32(self._first_scale), jnp.int32(0)
+        )
 
     def _weights(self, state: State) -> Weights:
-        return self._storage.in_model_order(self._storage.unpad(state)[0])
+        return self._storage.in_model_order(self._storage.unpad_params(state.params))
 
     def _step(self, state: State, batch: Any) -> tuple[State, Metrics]:
         objective = self._objective

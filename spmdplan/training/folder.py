@@ -1,54 +1,143 @@
-"""A run's folder."""
+"""A run's folder. Only the first host writes to it, apart from each host's share of a checkpoint."""
 
 import fcntl
 import itertools
 import json
 import os
+import re
+import shutil
+import time
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+from spmdplan.data.tokenizer import Tokenizer
 from spmdplan.errors import InputError
 from spmdplan.report.units import printable
+from spmdplan.runtime import hosts
 
-_FILES = ("metrics.jsonl", "plan.json")
-
-
-@contextmanager
-def start_run(out: Path, plan: Mapping[str, Any]) -> Iterator[TextIO]:
-    """Writes the plan, and gives the open metrics file. An earlier run is moved aside, never overwritten."""
-    try:
-        _move_aside(out)
-        out.mkdir(parents=True, exist_ok=True)
-        metrics = (out / "metrics.jsonl").open("x", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"train.out: cannot write to {out}: {error.strerror}") from None
-    with metrics:
-        _lock(metrics, out)
-        (out / "plan.json").write_text(json.dumps(plan, indent=2) + "\n", encoding="utf-8")
-        yield metrics
+_LOCK, _PLAN, _CONFIG = ".lock", "plan.json", "resolved-config.toml"
+_SHARING_SECONDS = 20  # that a network file system may take to show one host what another wrote
 
 
-def _lock(file: TextIO, out: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"train.out: another run is writing to {out}; wait for it, or use another folder") from None
-    except OSError:
-        return  # some network file systems have no locks
+@dataclass(frozen=True)
+class Folder:
+    path: Path
 
+    checkpoints = property(lambda self: self.path / "checkpoints")
+    metrics = property(lambda self: self.path / "metrics.jsonl")
+    tokenizer = property(lambda self: self.path / "tokenizer")
+    tensorboard = property(lambda self: self.path / "tensorboard")
+    profile = property(lambda self: self.path / "profile")
 
-def _move_aside(out: Path) -> None:
-    """Moves only the run's own files, since the folder may hold the user's too."""
-    earlier = [out / name for name in _FILES if (out / name).exists()]
-    if not earlier:
-        return
-    with earlier[0].open("a", encoding="utf-8") as file:
-        _lock(file, out)
-    home = Path(os.path.abspath(out))
-    aside = next(path for n in itertools.count(1) if not (path := home.with_name(f"{home.name}.{n}")).exists())
-    aside.mkdir()
-    for path in earlier:
-        path.rename(aside / path.name)
-    print(printable(f"Moved the earlier run to {aside}"))
+    def steps(self) -> list[int]:
+        """Those that have a checkpoint, in order."""
+        names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else []
+        return sorted(int(name) for name in names if re.fullmatch(r"[1-9][0-9]*", name))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / str(step)
+
+    def lines(self) -> list[dict[str, Any]]:
+        """The metrics, up to the first line that a crash left unfinished."""
+        return [line for line, _ in self._lines()]
+
+    @contextmanager
+    def locked(self, is_shared: bool) -> Iterator[None]:
+        """With `is_shared`, it also checks that every host sees this same folder."""
+        token = hosts.exchanged(uuid.uuid4().hex)[0]
+        with ExitStack() as stack:
+
+            def take() -> None:
+                with self._writing():
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    file = stack.enter_context((self.path / _LOCK).open("ab", buffering=0))
+                    self._lock(file)
+                    file.truncate(0)
+                    file.write(token.encode())
+                    os.fsync(file.fileno())
+
+            hosts.on_first(take)
+            hosts.together(lambda: self._await(token) if is_shared and not hosts.is_first() else None)
+            yield
+
+    def begin(self, step: int, plan: Mapping[str, Any], config: str, tokenizer: Tokenizer | None) -> None:
+        """Makes it ready for the step after `step`. At 0, an earlier run is moved aside."""
+        with self._writing():
+            if step == 0:
+                self._move_aside()
+            if self.checkpoints.is_dir():
+                for path in self.checkpoints.iterdir():
+                    if re.fullmatch(r"\d+\.(orbax-checkpoint-tmp.*|pruned)", path.name):  # what a crash left
+                        shutil.rmtree(path)
+            if self.metrics.exists():
+                ends = [end for line, end in self._lines() if line["step"] <= step]
+                os.truncate(self.metrics, max(ends, default=0))
+            self._replace(_PLAN, json.dumps(plan, indent=2) + "\n")
+            self._replace(_CONFIG, config)
+            if tokenizer and not self.tokenizer.exists():
+                tokenizer.save(self.tokenizer)
+
+    def prune(self, keep: int) -> None:
+        with self._writing():
+            for step in self.steps()[:-keep]:  # renamed first, so that half of one never passes for a checkpoint
+                shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f"{step}.pruned"))
+
+    def _lines(self) -> Iterator[tuple[dict[str, Any], int]]:
+        if not self.metrics.is_file():
+            return
+        with self.metrics.open("rb") as file:
+            for raw in file:
+                try:
+                    line = json.loads(raw)
+                except ValueError:
+                    return
+                if not raw.endswith(b"\n") or not isinstance(line, dict) or "step" not in line:
+                    return
+                yield line, file.tell()
+
+    def _lock(self, file: Any) -> None:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"train.out: another run is writing to {self.path}; wait for it, or use another folder"
+            ) from None
+        except OSError:
+            return  # some network file systems have no locks
+
+    def _await(self, token: str) -> None:
+        deadline, lock = time.monotonic() + _SHARING_SECONDS, self.path / _LOCK
+        while not (lock.is_file() and lock.read_bytes() == token.encode()):
+            if time.monotonic() > deadline:
+                raise InputError(f"train.out: {self.path} is not the first host's; checkpoints need a shared folder")
+            time.sleep(0.2)
+
+    def _move_aside(self) -> None:
+        """Moves only the run's own names, since the folder may hold the user's files too."""
+        own = self.checkpoints, self.metrics, self.tokenizer, self.tensorboard, self.profile
+        if earlier := [path for path in (*own, self.path / _PLAN, self.path / _CONFIG) if os.path.lexists(path)]:
+            home = self.path.resolve()
+            aside = next(path for n in itertools.count(1) if not (path := home.with_name(f"{home.name}.{n}")).exists())
+            # Inside the folder where it is a volume of its own, or its parent is not ours.
+            if os.path.ismount(home) or not os.access(home.parent, os.W_OK):
+                aside = next(path for n in itertools.count(1) if not (path := home / f"earlier.{n}").exists())
+            aside.mkdir()
+            for path in earlier:
+                path.rename(aside / path.name)
+            print(printable(f"Moved the earlier run to {aside}"))
+
+    def _replace(self, name: str, text: str) -> None:
+        draft = self.path / f".{name}.new"
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(self.path / name)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"train.out: cannot write to {self.path}: {error.strerror}") from None

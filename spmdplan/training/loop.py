@@ -1,73 +1,89 @@
 """The training loop."""
 
-import json
-import math
-import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TextIO
+import signal
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import jax
 
-from spmdplan.errors import DivergedError
+from spmdplan.errors import InputError, StoppedError
 from spmdplan.runtime.state import State
+from spmdplan.training.keeper import Keeper
+from spmdplan.training.metrics import Recorder
+from spmdplan.training.signals import Poll
 
 
-class Recorder:
-    """Turns each step's results into a line of `metrics.jsonl`."""
+@dataclass
+class Loop:
+    """Each step is queued before the one ahead of it is read, so the device waits for the host only at a save."""
 
-    def __init__(
-        self,
-        file: TextIO,
-        rate: Callable[[int], Any],
-        tokens_per_step: int,
-        show: Callable[[Mapping[str, Any]], None],
-    ) -> None:
-        self._file, self._rate, self._tokens_per_step, self._show = file, rate, tokens_per_step, show
-        self.lines: list[dict[str, Any]] = []
-        self._updates = 0  # a step that overflows in float16 makes none, and the schedule waits
-        self._clock = time.perf_counter()
+    step: Callable[[State, Any], tuple[State, Mapping[str, jax.Array]]]
+    recorder: Recorder
+    keeper: Keeper
+    poll_signals: Poll
+    profile_steps: Sequence[int]
+    profile_folder: Path
 
-    def record(self, metrics: Mapping[str, jax.Array]) -> None:
-        """Waits for the step that made these metrics."""
-        values = {name: value.item() for name, value in jax.device_get(metrics).items()}
-        step, now = len(self.lines) + 1, time.perf_counter()
-        line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
-        line |= {
-            "lr": float(self._rate(self._updates)),
-            "tokens": step * self._tokens_per_step,
-            "step_seconds": now - self._clock,
-        }
-        self._clock, self._updates = now, self._updates + (not values.get("skipped"))
-        self.lines.append(line)
-        self._file.write(json.dumps(line) + "\n")
-        self._file.flush()
-        self._show(line)
-        can_recover = values.get("loss_scale", 1) > 1
-        if line["loss"] is None or (line["grad_norm"] is None and not can_recover):
-            what = "loss" if line["loss"] is None else "gradient"
-            raise DivergedError(
-                f"the {what} stopped being finite at step {step}; try a lower optimizer.lr or more warm-up"
-            )
+    _queued: deque[Mapping[str, jax.Array]] = field(default_factory=deque, init=False)
+    _signal: int = field(default=0, init=False)
 
+    def run(self, state: State, batches: Iterator[Any], steps: range) -> State:
+        self._signal = self.poll_signals()()  # one that came while it compiled
+        with ExitStack() as profiler:
+            try:
+                for number in steps:
+                    if self._signal:
+                        break
+                    batch = self._next(batches, state, is_first=number == steps[0])
+                    if number in self.profile_steps[:1]:
+                        self._read(0)
+                        profiler.enter_context(jax.profiler.trace(self.profile_folder))
+                    answer = self.poll_signals()  # ahead of the step, so that reading it does not wait for that
+                    state, metrics = self.step(state, batch)
+                    self._queued.append(metrics)
+                    self._read(0 if number in self.profile_steps[-1:] else 1)
+                    if number in self.profile_steps[-1:]:
+                        profiler.close()
+                    self._signal = answer()
+                    if self._signal or self.keeper.is_due(number):
+                        self._save(state)
+                    self.keeper.tend(self.recorder.step)
+                self._read(0)
+            finally:
+                self.keeper.wait()
+        self.keeper.finish()
+        if self.recorder.step < steps[-1]:
+            raise self._stopped()
+        return state
 
-def run_steps(
-    step: Callable[[State, Any], tuple[State, Mapping[str, jax.Array]]],
-    state: State,
-    batches: Iterable[Any],
-    recorder: Recorder,
-) -> State:
-    """Each step is queued before the one ahead of it is read, so the device never waits for the host."""
-    queued: list[Mapping[str, jax.Array]] = []
-    try:
-        for batch in batches:
-            state, metrics = step(state, batch)
-            queued.append(metrics)
-            if len(queued) > 1:
-                recorder.record(queued.pop(0))
-    except DivergedError:
-        queued.clear()
-        raise
-    finally:
-        for metrics in queued:
-            recorder.record(metrics)
-    return state
+    def _next(self, batches: Iterator[Any], state: State, is_first: bool) -> Any:
+        """A fault that shows late in the data costs none of the steps before it, unless other hosts have run on."""
+        try:
+            return next(batches)
+        except InputError:
+            if jax.process_count() == 1 and not is_first and not self.keeper.is_due(self._newest()):
+                self._save(state)
+            raise
+
+    def _newest(self) -> int:
+        return self.recorder.step + len(self._queued)
+
+    def _read(self, leave: int) -> None:
+        while len(self._queued) > leave:
+            self.recorder.record(self._queued.popleft())
+
+    def _save(self, state: State) -> None:
+        self._read(0)
+        if self.keeper.saves:
+            with jax.disable_jit(False):
+                self.keeper.save(state, self.recorder.step, self.recorder.updates)
+
+    def _stopped(self) -> StoppedError:
+        what = f"{signal.Signals(self._signal).name} stopped the run after step {self.recorder.step}"
+        if self.keeper.saves:
+            return StoppedError(f"{what}, and no step is lost; run the same command to go on")
+        return StoppedError(f"{what}; with train.save_every = 0, nothing is saved", 128 + self._signal)

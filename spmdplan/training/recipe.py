@@ -12,6 +12,7 @@ from flax import nnx
 
 from spmdplan.config.load import Config
 from spmdplan.config.schema import Optimizer
+from spmdplan.data.batches import positions_in_documents
 from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES
 from spmdplan.nn.parameters import LAYERS
 
@@ -32,7 +33,7 @@ def objective_of(config: Config, precision: str) -> dict[str, Any]:
         "init": lambda key: model.build(model.sizes, key, _DTYPES[precision]),
         "loss": stages.loss,
         "optimizer": optimizer_of(config.optimizer, config.train.steps or 1),
-        "batch": {"inputs": tokens, "targets": tokens},
+        "batch": dict.fromkeys(["inputs", "targets", *["positions"] * config.data.mask_documents], tokens),
         "stages": stages,
     }
 
@@ -40,9 +41,11 @@ def objective_of(config: Config, precision: str) -> dict[str, Any]:
 def trial_batch(config: Config) -> dict[str, np.ndarray]:
     """Random tokens, which end with the last id: the one beside any padding."""
     vocab, shape = config.model.sizes.vocab, (config.train.global_batch, config.data.seq_len)
-    inputs, targets = np.random.default_rng(0).integers(0, vocab, (2, *shape), np.int32)
+    rng = np.random.default_rng(0)
+    inputs, targets = rng.integers(0, vocab, (2, *shape), np.int32)
     inputs[-1, -1] = targets[0, -1] = vocab - 1
-    return {"inputs": inputs, "targets": targets}
+    positions = positions_in_documents(rng.random(shape) < 4 / shape[1])
+    return {"inputs": inputs, "targets": targets} | ({"positions": positions} if config.data.mask_documents else {})
 
 
 def description_of(config: Config, precision: str) -> dict[str, Any]:
@@ -51,10 +54,12 @@ def description_of(config: Config, precision: str) -> dict[str, Any]:
     return {
         "family": model.family,
         "preset": model.preset,
+        "pretrained": model.pretrained,
         "sizes": asdict(model.sizes),
         "overridden": list(model.overridden),
         "seq_len": config.data.seq_len,
         "global_batch": config.train.global_batch,
+        "mask_documents": config.data.mask_documents,
         "precision": precision,
     }
 

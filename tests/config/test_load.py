@@ -14,8 +14,9 @@ EXAMPLE = (ROOT / "llama.toml").read_text()
     "path", [ROOT / "llama.toml", *sorted((ROOT / "configs").glob("*.toml"))], ids=lambda p: p.name
 )
 def test_every_shipped_config_plans(path):
-    on_gpus = {"cluster.device": "a100"} if "medium" in path.name else {}
-    assert spmdplan.plan(path, on_gpus).fits
+    overrides = {"cluster.device": "a100"} if "medium" in path.name else {}
+    overrides |= {"model.preset": "gpt2"} if "pretrained =" in path.read_text() else {}  # to download nothing
+    assert spmdplan.plan(path, overrides).fits
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -47,7 +48,7 @@ def test_paths_in_a_file_start_at_its_folder_and_overrides_at_the_working_one():
     Path("deep").mkdir()
     Path("deep/a.toml").write_text(EXAMPLE.replace("# path", "path").replace("# out", "out"))
     loaded = load("deep/a.toml")
-    assert (loaded.data.path, loaded.out) == (("deep/corpus.txt",), Path("deep/runs/llama"))
+    assert (loaded.data.path[0].path, loaded.out) == (("deep/corpus.txt",), Path("deep/runs/llama"))
     loaded = load("deep/a.toml", {"data.path": "here.txt", "train.out": None})
     assert (loaded.data.path, loaded.out) == (("here.txt",), Path("runs/a"))
 

@@ -8,8 +8,8 @@ import pytest
 
 import spmdplan
 from spmdplan.graph.flatten import flatten, needed, tensor_of
-from spmdplan.runtime.layers import Layers
 from spmdplan.planner.plan import make_plan
+from spmdplan.runtime.layers import Layers
 from support.layouts import check_layout, flat
 from support.tiny import Tiny, pinned
 

@@ -132,3 +132,20 @@ def test_the_loss_scale_doubles_after_a_steady_run():
     assert next_loss_scale(8.0, GROWTH_INTERVAL - 2, jnp.bool(True)) == (8, GROWTH_INTERVAL - 1)
     assert next_loss_scale(8.0, GROWTH_INTERVAL - 1, jnp.bool(True)) == (16, 0)
     assert next_loss_scale(1.0, 5, jnp.bool(False)) == (1, 0)
+
+
+def test_a_job_restores_on_another_layout_what_one_saved_and_overwrites_only_checkpoints():
+    first, second, plain = (
+        spmdplan.parallelize(init, squares, optimizer, BATCH, **pinned(**pins))
+        for optimizer, pins in ((optax.adam(0.1), {"fsdp": 4}), (optax.adam(0.1), {"tp": 3}), (optax.sgd(1), {}))
+    )
+    state = first.init(jax.random.key(0))
+    for _ in range(2):
+        first.save("saved", state := first.step(state, BATCH)[0])
+    restored = second.step(second.restore("saved"), BATCH)[0]
+    for path, wanted in flat(first.params(state := first.step(state, BATCH)[0])).items():
+        np.testing.assert_allclose(flat(second.params(restored))[path], wanted, atol=1e-5)
+    with pytest.raises(spmdplan.InputError, match="another model or optimizer"):
+        plain.restore("saved")
+    with pytest.raises(spmdplan.InputError, match="exists and is not a checkpoint"):
+        first.save(".", state)

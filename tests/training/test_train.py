@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -8,23 +9,14 @@ import pytest
 import spmdplan
 from spmdplan.config.load import load
 from spmdplan.config.schema import Optimizer
-from spmdplan.data.batches import CHECKED_PREFIX
 from spmdplan.nn.objective import Objective
-from spmdplan.training.folder import start_run
-from spmdplan.training.loop import run_steps
+from spmdplan.training.loop import Loop
 from spmdplan.training.recipe import objective_of, schedule_of
+from support.runs import curve, lines_of
 from support.tiny import ROOT, config
 
 
-def curve(run, key="loss"):
-    return [line[key] for line in run.metrics]
-
-
-def lines_of(folder):
-    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-
-
-def test_a_run_writes_its_plan_and_a_line_for_each_step_and_a_second_moves_it_aside(capsys):
+def test_a_run_writes_its_plan_and_a_line_for_each_step(capsys):
     tables = config(optimizer={"lr": 0.01, "warmup_steps": 2}, cluster={"devices": 2})
     run = spmdplan.train(tables)
     assert lines_of("runs/run") == run.metrics
@@ -39,26 +31,10 @@ def test_a_run_writes_its_plan_and_a_line_for_each_step_and_a_second_moves_it_as
     assert run.params()(np.zeros((1, 4), np.int32)).shape == (1, 4, 256)
     assert "Plan for llama" in (printed := capsys.readouterr().out) and "step 3/3  loss" in printed
 
-    Path("runs/run/notes.txt").write_text("mine")
-    assert curve(spmdplan.train(tables)) == curve(run)
-    assert lines_of("runs/run.1") == run.metrics
-    assert Path("runs/run/notes.txt").read_text() == "mine"
-
-
-def test_a_folder_in_which_a_run_is_live_is_refused():
-    with (
-        start_run(Path("out"), {}),
-        pytest.raises(spmdplan.InputError, match="another run is writing"),
-        start_run(Path("out"), {}),
-    ):
-        pass
-
 
 @pytest.fixture(scope="module")
 def one_device(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("spmdplan.api.use_compilation_cache", lambda: None)
-        return spmdplan.train(ROOT / "configs/gpt-one-device.toml", {"train.out": tmp_path_factory.mktemp("one")})
+    return spmdplan.train(ROOT / "configs/gpt-one-device.toml", {"train.out": tmp_path_factory.mktemp("one")})
 
 
 # In 16 bits each rounding errs by up to half a unit in the last place: 2^-9 of a value in bfloat16, and 2^-12 in
@@ -87,9 +63,9 @@ def test_op_by_op_the_model_sees_values_and_padded_sizes_give_the_jitted_result(
     tables = config(model={"vocab": 257, "layers": 1}, train={"steps": 2}, cluster={"devices": 2}, parallel={"tp": 2})
     jitted, seen, rotate = spmdplan.train(tables), [], spmdplan.nn.rotate
 
-    def watched(x, frequencies):
+    def watched(x, *rest):
         seen.append(not isinstance(jax.lax.stop_gradient(x), jax.core.Tracer))
-        return rotate(x, frequencies)
+        return rotate(x, *rest)
 
     monkeypatch.setattr(spmdplan.nn, "rotate", watched)
     assert curve(spmdplan.train(tables, {"train.jit": False})) == pytest.approx(curve(jitted), abs=1e-5)
@@ -102,13 +78,23 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_valid_json():
     assert None in lines_of("runs/run")[-1].values()
 
 
-def test_a_bad_id_past_the_checked_prefix_stops_the_run_before_it_is_trained_on():
-    ids = np.zeros(4 * CHECKED_PREFIX, "<u2")
-    ids[CHECKED_PREFIX:] = 999
+def test_tensorboard_and_the_profiler_write_where_the_config_asks():
+    spmdplan.train(config(train={"tensorboard": True, "profile_steps": [2, 3]}))
+    [events] = Path("runs/run/tensorboard").iterdir()
+    assert events.read_bytes().count(b"grad_norm") == 3
+    assert list(Path("runs/run/profile").rglob("*.xplane.pb"))
+
+
+def test_a_bad_id_past_the_checked_prefix_stops_the_run_and_the_steps_before_it_are_saved(monkeypatch):
+    monkeypatch.setattr("spmdplan.data.stream.CHECKED_PREFIX", 256)
+    ids = np.zeros(1024, "<u2")
+    ids[4 * 128 + 5] = 999
     ids.tofile("a.bin")
+    tables = config(data={"path": "a.bin", "shuffle": False}, train={"steps": 9})
     with pytest.raises(spmdplan.InputError, match=r"a\.bin: token id 999"):
-        spmdplan.train(config(data={"path": "a.bin"}))
-    assert lines_of("runs/run") == []
+        spmdplan.train(tables)
+    assert len(lines_of("runs/run")) == 4
+    assert Path("runs/run/checkpoints/4").is_dir()
 
 
 @pytest.mark.parametrize(
@@ -130,12 +116,14 @@ def test_bad_input_is_refused_before_anything_is_compiled_or_written(tables, err
 
 def test_the_next_step_is_queued_before_the_last_is_read():
     events = []
+    recorder = SimpleNamespace(step=3, record=lambda metrics: events.append(f"read {metrics}"))
+    keeper = SimpleNamespace(**dict.fromkeys(["is_due", "tend", "wait", "finish"], lambda *_: None))
 
-    class Recorder:
-        def record(self, metrics):
-            events.append(f"read {metrics}")
+    def step(state, batch):
+        events.append(f"queue {batch}")
+        return state, batch
 
-    run_steps(lambda state, batch: (events.append(f"queue {batch}"), batch), None, range(3), Recorder())
+    Loop(step, recorder, keeper, lambda: lambda: 0, (), Path()).run(None, iter(range(3)), range(1, 4))
     assert events == ["queue 0", "queue 1", "read 0", "queue 2", "read 1", "read 2"]
 
 

@@ -1,0 +1,78 @@
+"""Turns text into Megatron files: where the user asks, or once into the cache."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from spmdplan.data import megatron
+from spmdplan.data.cache import cache_folder
+from spmdplan.data.documents import Piece, cut, pieces
+from spmdplan.data.mapped import Documents, TokenFile
+from spmdplan.data.text import builtin_corpus
+from spmdplan.data.tokenizer import Tokenizer
+from spmdplan.errors import InputError
+
+CACHE_FORMAT = 1
+_BATCH = 2**20  # characters that go to the tokenizer at once, and that it shares among the cores
+
+# Given a total of bytes, it opens a display, and gives the function that advances it.
+Meter = Callable[[int], AbstractContextManager[Callable[[int], None]]]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    field: str | None
+    meter: Meter
+
+    def write(self, sources: Sequence[Path], prefix: Path) -> TokenFile:
+        try:
+            prefix.parent.mkdir(parents=True, exist_ok=True)
+            with self.meter(sum(path.stat().st_size for path in sources)) as advance:
+                texts = (piece for path in sources for piece in pieces(path, self.field, advance))
+                megatron.write(prefix, self._encoded(texts), self.tokenizer.size)
+        except OSError as error:
+            raise InputError(f"cannot write tokens to {prefix.parent}: {error.strerror}") from None
+        return megatron.read(*megatron.pair(prefix))
+
+    def cached(self, sources: Sequence[Path]) -> TokenFile:
+        """A file that has been written to since gets an entry of its own, even if its size and date were kept."""
+        states = [(str(p.resolve()), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in sources]
+        key = hashlib.sha256(json.dumps([self.tokenizer.digest, self.field, states]).encode()).hexdigest()
+        prefix = cache_folder() / f"tokens-{CACHE_FORMAT}" / key[:32]
+        try:
+            file = megatron.read(*megatron.pair(prefix))
+        except (OSError, InputError):
+            file = self.write(sources, prefix)
+        return replace(file, name=str(sources[0]) + f" with {len(sources) - 1} more" * (len(sources) > 1))
+
+    def builtin(self) -> TokenFile:
+        runs = list(self._encoded(piece for text in builtin_corpus() for piece in cut([text])))
+        ends = np.cumsum([len(ids) for ids, _ in runs])[[is_last for _, is_last in runs]]
+        return TokenFile(
+            "the built-in corpus", np.concatenate([ids for ids, _ in runs]), Documents(len(ends), ends.item)
+        )
+
+    def _encoded(self, texts: Iterable[Piece]) -> Iterator[tuple[np.ndarray, bool]]:
+        opening, end, is_first = np.array(self.tokenizer.opening, np.int32), self.tokenizer.end, True
+        for batch in _batched(texts):
+            for ids, (_, is_last) in zip(self.tokenizer.encode([piece.text for piece in batch]), batch):
+                closing = [end] if is_last and end is not None and ids[-1:].tolist() != [end] else []
+                yield np.concatenate([opening if is_first else opening[:0], ids, np.array(closing, np.int32)]), is_last
+                is_first = is_last
+
+
+def _batched(texts: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in texts:
+        batch.append(piece)
+        size += len(piece.text) + 64  # so that a batch of tiny records is bounded too
+        if size >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    yield batch

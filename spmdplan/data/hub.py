@@ -1,0 +1,52 @@
+"""Files of a Hugging Face model, from a folder or the hub. Only data is fetched: no code, and no pickle."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from spmdplan.data.text import decode
+from spmdplan.errors import InputError
+
+
+def is_local(source: str, folder: Path = Path()) -> bool:
+    """Whether it names a path, and not a model on the hub."""
+    is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source) and not source.endswith(".json")
+    return not is_name or os.path.exists(folder / source)
+
+
+def hub_file(source: str, name: str) -> Path:
+    if is_local(source):
+        if not (folder := Path(source).expanduser()).is_dir():
+            raise InputError(f"{source} is not a folder")
+        if not (folder / name).is_file():
+            raise InputError(f"{source} has no {name}")
+        return folder / name
+    from huggingface_hub import errors, hf_hub_download  # slow to import
+
+    try:
+        return Path(hf_hub_download(source, name))
+    except (OSError, ValueError, errors.EntryNotFoundError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"{source} is no folder here, and its {name} cannot be had from the hub: {cause}") from None
+
+
+def optional_file(source: str, name: str) -> Path | None:
+    """Offline or behind a mirror, a file that a model lacks looks like any other failure."""
+    try:
+        return hub_file(source, name)
+    except InputError:
+        return None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(decode(path.read_bytes(), str(path)))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return document

@@ -1,0 +1,167 @@
+"""The public functions that make a run, and those that use one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from spmdplan.api import Overrides, PathLike, job_of
+from spmdplan.config.cluster import attached_devices, available_cluster
+from spmdplan.config.load import Config, Source, load, naming
+from spmdplan.config.schema import Export, Sampling, read_table
+from spmdplan.data import megatron
+from spmdplan.data.encoder import Encoder
+from spmdplan.data.formats import expand, open_tokens
+from spmdplan.data.tokenizer import BYTES, open_tokenizer
+from spmdplan.errors import InputError
+from spmdplan.planner.plan import Plan, require_fit
+from spmdplan.planner.saved import SavedPlan
+from spmdplan.report.progress import tokenizing
+from spmdplan.report.units import printable
+from spmdplan.runtime import hosts
+from spmdplan.runtime.cache import use_compilation_cache
+from spmdplan.training import evaluate as evaluation
+from spmdplan.training import export as exporting
+from spmdplan.training.feed import Feed
+from spmdplan.training.sample import continued
+from spmdplan.training.stored import StoredRun
+from spmdplan.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    out: Path
+    plan: Plan = field(repr=False)
+    metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+    _params: Callable[[], Any] = field(repr=False)
+
+    def params(self) -> Any:
+        """The trained model."""
+        return self._params()
+
+
+def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None = None, fresh: bool = False) -> Run:
+    """Plans, prints the plan, and trains, going on from the newest checkpoint in `train.out` if there is one.
+
+    A saved `plan` is run as it is, in place of `[parallel]`. `fresh` moves an earlier run aside.
+    """
+    hosts.join()
+    with naming(config), hosts.watching():
+        loaded = hosts.together(lambda: _trainable(config, overrides))
+        job = hosts.together(lambda: job_of(loaded, saved=None if plan is None else SavedPlan.read(plan)))
+        if not job.plan.fits:
+            _say(f"{job.plan}\n")
+        require_fit(job.plan)
+        trainer = hosts.patiently(lambda: Trainer(loaded, job._objective, job.plan.to_dict()))
+        trainer.require_same_on_all_hosts()
+        folder, steps = trainer.folder, loaded.train.steps or 0
+        with folder.locked(is_shared=loaded.train.save_every > 0):
+            earlier = trainer.earlier(fresh)
+            if earlier and (done := earlier.about["step"]) >= steps:
+                _say(f"The run in {folder.path} is finished, at step {done}. More train.steps extend it.")
+                return Run(folder.path, job.plan, folder.lines(), lambda: job.params(job.restore(earlier.path)))
+            _say(f"{job.plan}\n\n" + (f"Resuming after step {done}. " if earlier else "") + "Compiling.")
+            job._require_room()
+            state = trainer.run(job._program, job.step, earlier)
+            lines = hosts.together(folder.lines)
+    saved = "the checkpoints" if loaded.train.save_every else "no checkpoint"
+    _say(f"{folder.path} holds the metrics, the plan and {saved}.")
+    return Run(folder.path, job.plan, lines, lambda: job.params(state))
+
+
+def evaluate(run: PathLike, overrides: Overrides = None, *, step: int | None = None) -> evaluation.Evaluation:
+    """The loss of a run's newest checkpoint, or that of `step`, on its held-out data."""
+    hosts.join()
+    with hosts.watching():
+        stored = StoredRun(Path(run).expanduser(), step)
+        config = hosts.together(lambda: _here(stored, overrides))
+        streams = hosts.patiently(lambda: _held_out(stored, config))
+        use_compilation_cache()
+        program = job_of(config)._program
+        params = program.portable.params(stored.reader.sharded)
+        return evaluation.evaluate(program, params, streams, config.data, stored.step)
+
+
+def sample(
+    run: PathLike,
+    prompt: str = "",
+    overrides: Overrides = None,
+    *,
+    tokens: int = 100,
+    temperature: float = 0.8,
+    seed: int = 0,
+    step: int | None = None,
+) -> str:
+    """The prompt, continued by up to `tokens` more. A temperature of 0 takes the likeliest each time."""
+    table = read_table("sample", Sampling, {"tokens": tokens, "temperature": temperature, "seed": seed})
+    stored = StoredRun(Path(run).expanduser(), step)
+    config = _here(stored, overrides)
+    if config.data.tokenizer is None:
+        raise InputError(f"{run} was trained on token ids; name their tokenizer with --set data.tokenizer=NAME")
+    tokenizer = open_tokenizer(config.data.tokenizer)
+    if attached_devices(config.cluster)[0].platform == "cpu" and not overrides:  # simulated devices only slow it
+        config = replace(config, cluster=config.cluster.model_copy(update={"devices": 1}))
+    job = job_of(config)
+    model = job._objective.params(job._program.portable.unpadded_params(stored.reader.sharded))
+    return continued(model, tokenizer, prompt, config.model.sizes.vocab, config.data.seq_len, table)
+
+
+def export(run: PathLike, dest: PathLike, *, dtype: str = "float32", step: int | None = None) -> Path:
+    """Writes a run's newest checkpoint, or that of `step`, as a Hugging Face folder."""
+    table, stored = read_table("export", Export, {"dtype": dtype}), StoredRun(Path(run).expanduser(), step)
+    path = Path(dest).expanduser()
+    exporting.export(stored.config(), stored.reader, stored.tokenizer(), path, table.dtype)
+    return path
+
+
+def tokenize(
+    sources: PathLike | Sequence[PathLike], dest: PathLike, *, tokenizer: str = BYTES, text_field: str | None = None
+) -> int:
+    """Turns text into Megatron's `dest.bin` and `dest.idx`, and returns the number of tokens."""
+    patterns = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
+    paths, prefix = [path for pattern in patterns for path in expand(str(pattern))], Path(dest).expanduser()
+    prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
+    if prefix.exists():  # which is also what a forgotten DEST looks like
+        raise InputError(f"{prefix} exists; the last argument must be a new prefix, such as data/corpus")
+    if taken := [path for path in megatron.pair(prefix) if path.exists()]:
+        raise InputError(f"{taken[0]} already exists; give another name")
+    if done := [path for path in paths if open_tokens(path)]:
+        raise InputError(f"{done[0]} holds token ids already")
+    return len(Encoder(open_tokenizer(str(tokenizer)), text_field, tokenizing).write(paths, prefix).ids)
+
+
+def _trainable(source: Source, overrides: Overrides) -> Config:
+    config = load(source, overrides)
+    if config.train.steps is None:
+        raise InputError("train.steps is required")
+    attached_devices(config.cluster)
+    return config
+
+
+def _here(stored: StoredRun, overrides: Overrides) -> Config:
+    """A stored run's config, on its own cluster if that is attached, and else on what is."""
+    config = stored.config(overrides)
+    if any(key.startswith("cluster") for key in overrides or {}):
+        return config
+    return replace(config, cluster=available_cluster(config.cluster))
+
+
+def _held_out(stored: StoredRun, config: Config) -> Any:
+    feed, identity = Feed(config), stored.reader.about["identity"]
+    if not (streams := feed.held_out()):
+        raise InputError(f"{stored.folder.path} holds no data out; name some with --set data.eval_path=FILE")
+    if config.data.eval_fraction and feed.fingerprint() != identity["data.path"]:
+        raise InputError(
+            "data.path and data.eval_fraction do not give the split that the run had, so the rest may have been "
+            "trained on; use --set data.eval_path=FILE"
+        )
+    return streams
+
+
+def _say(text: str) -> None:
+    if jax.process_index() == 0:
+        print(printable(text), flush=True)

@@ -1,0 +1,83 @@
+"""The state in a form that no layout shows in: unpadded, and with its layers in the model's order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from spmdplan.errors import InputError
+from spmdplan.nn.objective import Weights
+from spmdplan.runtime.state import State, Storage
+
+PARAMS = "params."
+
+# From an array's name, and its portable shape and sharding, to the array.
+Source = Callable[[str, jax.ShapeDtypeStruct], jax.Array]
+
+
+class Portable:
+    """Converts one array at a time, so that neither direction needs much room beyond the state's own."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        abstract = storage.abstract()
+        self._stored, self._structure = jax.tree.flatten(abstract)
+        moments = [
+            jax.tree_util.keystr(path, simple=True, separator=".")
+            for path, _ in jax.tree.leaves_with_path(abstract.optimizer)
+        ]
+        paths = sorted(abstract.params)
+        self.names = [
+            *(PARAMS + path for path in paths),
+            *(f"optimizer.{name}" for name in moments),
+            *State._fields[2:],
+        ]
+        self._owners = [*paths, *storage.owners, *[None] * len(State._fields[2:])]
+        self._plain = storage.unpadded()
+        self.stacked = {name for name, path in zip(self.names, self._owners) if path and storage.is_stacked(path)}
+
+    def arrays(self, state: State) -> dict[str, jax.Array]:
+        arrays = {}
+        for name, x, path, stored in zip(self.names, jax.tree.leaves(state), self._owners, self._stored):
+            if path is None and self._storage.may_hold_layers(stored):
+                raise InputError(
+                    f"{name} may be in the order of the virtual stages, and cannot be saved; use virtual_stages = 1"
+                )
+            if path and self._storage.is_rearranged(path):
+                target = self._plain[path].sharding
+                x = jax.jit(self._storage.to_model, static_argnums=0, out_shardings=target)(path, x)
+                if target.mesh.devices.flat[0].platform != "cpu":  # so that the devices never hold the state twice
+                    x = jax.device_put(x, target.with_memory_kind("pinned_host")).block_until_ready()
+            arrays[name] = x
+        return arrays
+
+    def state(self, source: Source) -> State:
+        return jax.tree.unflatten(
+            self._structure, [self._leaf(source, *entry) for entry in zip(self.names, self._owners, self._stored)]
+        )
+
+    def unpadded_params(self, source: Source) -> Weights:
+        return {path: source(PARAMS + path, like) for path, like in self._plain.items()}
+
+    def params(self, source: Source) -> Weights:
+        entries = zip(self.names, self._owners, self._stored)
+        return {
+            path: self._leaf(source, name, path, stored)
+            for name, path, stored in entries
+            if path and name == PARAMS + path
+        }
+
+    def _leaf(self, source: Source, name: str, path: str | None, stored: Any) -> jax.Array:
+        if path is None or not self._storage.is_rearranged(path):
+            return source(name, stored)
+        plain = self._plain[path]
+        x = source(name, jax.ShapeDtypeStruct(plain.shape, stored.dtype, sharding=plain.sharding))
+        return jax.jit(self._storage.from_model, static_argnums=0, out_shardings=stored.sharding)(
+            path, x
+        ).block_until_ready()
+
+
+@jax.jit
+def is_finite(state: State) -> jax.Array:
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((state.params, state.optimizer))]).all()

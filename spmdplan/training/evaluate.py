@@ -1,0 +1,57 @@
+"""The loss on held-out tokens."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import jax
+
+from spmdplan.config.schema import Data
+from spmdplan.data.batches import Row, window
+from spmdplan.data.stream import Stream
+from spmdplan.errors import DivergedError, InputError
+from spmdplan.layout.rules import ceil_div
+from spmdplan.nn.objective import Weights
+from spmdplan.runtime.step import Program
+from spmdplan.training.feed import placed_batches
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    step: int  # of the checkpoint
+    tokens: int  # that were predicted
+    loss: float  # their mean, in nats
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"perplexity": self.perplexity}
+
+    def __str__(self) -> str:
+        loss = f"held-out loss {self.loss:.6f}, perplexity {self.perplexity:.2f}"
+        return f"Step {self.step}: {loss}, over {self.tokens:,} tokens"
+
+
+def evaluate(program: Program, params: Weights, streams: Sequence[Stream], data: Data, step: int) -> Evaluation:
+    """Every token but each stream's first is predicted once. Rows that fill up the last batch count for nothing."""
+    firsts = [0, *itertools.accumulate(ceil_div(max(len(stream) - 1, 0), data.seq_len) for stream in streams)]
+
+    def row(number: int) -> Row:
+        at = min(bisect.bisect_right(firsts, number), len(streams)) - 1
+        return window(streams[at], number - firsts[at], data.seq_len, data.mask_documents)
+
+    count = jax.jit(lambda batch: (batch["targets"] >= 0).sum())
+    total, tokens, planned = 0.0, 0, program.abstract_batch
+    for batch in placed_batches(row, range(ceil_div(firsts[-1], planned["inputs"].shape[0])), planned):
+        loss, counted = program.loss(params, batch).item(), count(batch).item()
+        total, tokens = total + loss * counted, tokens + counted
+    if not tokens:
+        raise InputError("no held-out document has a second token, so there is nothing to predict")
+    if not math.isfinite(total):
+        raise DivergedError(f'the held-out loss of step {step} is not finite; try train.precision = "fp32"')
+    return Evaluation(step, tokens, total / tokens)

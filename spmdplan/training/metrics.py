@@ -1,0 +1,95 @@
+"""Where each step's results go: `metrics.jsonl`, TensorBoard and the progress display."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from spmdplan.errors import DivergedError, InputError, SpmdplanError
+
+Line = Mapping[str, Any]
+Sink = Callable[[Line], None]
+
+
+class Recorder:
+    def __init__(
+        self, sinks: Sequence[Sink], rate: Callable[[int], Any], tokens_per_step: int, step: int, updates: int
+    ) -> None:
+        self._sinks, self._rate, self._tokens_per_step = sinks, rate, tokens_per_step
+        self.step = step  # the last that is recorded
+        self.updates = updates  # a step that overflows in float16 makes none, and the schedule waits
+        self._clock = time.perf_counter()
+
+    def record(self, metrics: Mapping[str, jax.Array]) -> None:
+        """Waits for the step that made these metrics."""
+        values = {name: value.item() for name, value in jax.device_get(metrics).items()}
+        step, now = self.step + 1, time.perf_counter()
+        line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
+        line |= {
+            "lr": float(self._rate(self.updates)),
+            "tokens": step * self._tokens_per_step,
+            "step_seconds": now - self._clock,
+        }
+        self._clock, self.step, self.updates = now, step, self.updates + (not values.get("skipped"))
+        for sink in self._sinks:
+            sink(line)
+        can_recover = values.get("loss_scale", 1) > 1
+        if line["loss"] is None or (line["grad_norm"] is None and not can_recover):
+            raise diverged("loss" if line["loss"] is None else "gradient", step)
+
+
+def diverged(what: str, step: int) -> DivergedError:
+    return DivergedError(f"the {what} stopped being finite at step {step}; try a lower optimizer.lr or more warm-up")
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, path.open("ab", buffering=0)
+
+    def __call__(self, line: Line) -> None:
+        rest = json.dumps(line).encode() + b"\n"
+        with self._reporting():
+            while rest:
+                rest = rest[self._file.write(rest) :]
+
+    def sync(self) -> None:
+        """Called before a save, so that no checkpoint is ahead of the metrics after a power cut."""
+        with self._reporting():
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SpmdplanError(f"cannot write {self._path}: {error.strerror}. The checkpoints are unharmed.") from None
+
+
+def tensorboard_writer() -> Any:
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError:
+        raise InputError("train.tensorboard needs an extra: pip install 'spmdplan[tensorboard]'") from None
+    return SummaryWriter
+
+
+@contextmanager
+def tensorboard(folder: Path, first_step: int) -> Iterator[Sink]:
+    """TensorBoard hides what an earlier start wrote from `first_step` on."""
+    with closing(tensorboard_writer()(str(folder), purge_step=first_step, flush_secs=10)) as writer:
+
+        def write(line: Line) -> None:
+            for name, value in line.items():
+                if name != "step" and value is not None:
+                    writer.add_scalar(name, float(value), line["step"])
+
+        yield write

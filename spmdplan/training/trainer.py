@@ -1,0 +1,96 @@
+"""One start of a run, from its folder as it is found to its last step."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+import jax
+import numpy as np
+
+from spmdplan.config.load import Config
+from spmdplan.errors import InputError
+from spmdplan.nn.attention import BY_DOCUMENT
+from spmdplan.nn.objective import Objective
+from spmdplan.report.progress import progress
+from spmdplan.runtime import hosts
+from spmdplan.runtime.cache import use_compilation_cache
+from spmdplan.runtime.checkpoint import Reader
+from spmdplan.runtime.state import State
+from spmdplan.runtime.step import Program
+from spmdplan.training.feed import Feed, placed_batches
+from spmdplan.training.folder import Folder
+from spmdplan.training.identity import identity_of, require_same_run
+from spmdplan.training.keeper import Keeper
+from spmdplan.training.loop import Loop
+from spmdplan.training.metrics import MetricsFile, Recorder, Sink, tensorboard, tensorboard_writer
+from spmdplan.training.pretrained import Pretrained
+from spmdplan.training.recipe import schedule_of
+from spmdplan.training.signals import stop_requests
+from spmdplan.training.stored import open_checkpoint
+
+
+class Trainer:
+    """Making one opens and checks all that the run reads, and writes nothing in its folder."""
+
+    def __init__(self, config: Config, objective: Objective, plan: Mapping[str, Any]) -> None:
+        assert config.train.steps is not None
+        self._config, self._steps, self._plan = config, config.train.steps, plan
+        self.folder = Folder(config.out)
+        if config.data.mask_documents and not all(name.endswith(BY_DOCUMENT) for name in plan["kernels"]):
+            raise InputError(f"data.mask_documents: {config.model.family} does not give its attention the positions")
+        if config.train.tensorboard:
+            tensorboard_writer()
+        shapes = {path: own.shape for path, own in objective.shapes.items()}
+        feed = Feed(config)
+        self._row, self._tokenizer = feed.rows(), feed.tokenizer()
+        self._pretrained = Pretrained(config.model, shapes) if config.model.pretrained else None
+        weights = self._pretrained.fingerprint() if self._pretrained else None
+        digest = self._tokenizer.digest if self._tokenizer else None
+        self._identity = identity_of(config, weights, digest, feed.fingerprint())
+
+    def require_same_on_all_hosts(self) -> None:
+        train = self._config.train.model_dump(exclude={"out", "tensorboard"})
+        layout = {f"parallel.{key}": value for key, value in self._plan["layout"].items()}
+        layout |= {"the mesh order": self._plan["mesh_order"], "the shardings": self._plan["shardings"]}
+        hosts.require_same(self._identity | {f"train.{key}": value for key, value in train.items()} | layout)
+
+    def earlier(self, is_fresh: bool) -> Reader | None:
+        """The checkpoint to go on from."""
+        if not (newest := hosts.exchanged(0 if is_fresh else max(self.folder.steps(), default=0))[0]):
+            return None
+        reader = hosts.together(lambda: open_checkpoint(self.folder, newest))
+        require_same_run(reader.about["identity"], self._identity, self.folder.path)
+        return reader
+
+    def run(self, program: Program, step: Callable[[State, Any], Any], earlier: Reader | None) -> State:
+        config, table, folder = self._config, self._config.train, self.folder
+        done, updates = (earlier.about["step"], earlier.about["updates"]) if earlier else (0, 0)
+        use_compilation_cache()
+        with ExitStack() as stack:
+            poll = stack.enter_context(stop_requests())
+            state = program.restore(earlier.sharded) if earlier else self._first_state(program)
+            hosts.on_first(lambda: folder.begin(done, self._plan, config.text(), self._tokenizer))
+            if table.jit:
+                program.compile()
+
+            tokens = table.global_batch * config.data.seq_len
+            sinks: list[Sink] = []
+            file = stack.enter_context(closing(MetricsFile(folder.metrics))) if hosts.is_first() else None
+            if file:
+                sinks += [file, stack.enter_context(progress(done, self._steps, tokens))]
+                sinks += [stack.enter_context(tensorboard(folder.tensorboard, done + 1))] if table.tensorboard else []
+            recorder = Recorder(sinks, schedule_of(config.optimizer, self._steps, np), tokens, done, updates)
+            about = {"identity": self._identity, "config": config.tables()}
+            keeper = Keeper(folder, table, program.portable, about, file.sync if file else lambda: None)
+
+            batches = placed_batches(self._row, range(done, self._steps), program.abstract_batch)
+            stack.enter_context(closing(batches))
+            loop = Loop(step, recorder, keeper, poll, table.profile_steps, folder.profile)
+            with jax.disable_jit(not table.jit):
+                return loop.run(state, batches, range(done + 1, self._steps + 1))
+
+    def _first_state(self, program: Program) -> State:
+        key = jax.random.key(np.uint32(self._config.train.seed))
+        if self._pretrained is None:
+            return program.init(key)
+        return program.init_with(key, program.portable.params(self._pretrained.sharded))

@@ -1,0 +1,99 @@
+import gzip
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+import spmdplan
+from spmdplan import InputError
+from spmdplan.data import documents
+from spmdplan.data.encoder import Encoder
+from support.tokens import ids_of, index, stream_of, trained_tokenizer
+
+TEXTS = ["naïve café\n第二行\n\nend\n", "שלום\u2028עולם 🙂", "the last"]
+BYTES = list("".join(TEXTS).encode())
+
+
+def json_lines(field="text", **options):
+    return "".join(json.dumps({"id": n, field: text}, **options) + "\n" for n, text in enumerate(TEXTS))
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_text_gives_the_same_tokens_however_it_was_saved(encoding, ending):
+    saved = {"a [1].txt": "".join(TEXTS), "a.jsonl": "\n" + json_lines(ensure_ascii=False).replace("}\n", "}\n \n")}
+    for name, text in saved.items():
+        raw = text.replace("\n", ending).encode(encoding)
+        Path(name).write_bytes(raw)
+        Path(f"{name}.gz").write_bytes(gzip.compress(raw))
+        assert ids_of(name) == ids_of(f"{name}.gz") == BYTES
+
+
+@pytest.mark.parametrize("field", ["text", "content", "Story"])
+def test_records_are_found_by_content_under_any_one_text_field(field):
+    Path("lines").write_text(json_lines(field))
+    parquet.write_table(pyarrow.table({"id": [1, 2, 3], field: TEXTS}), "table", row_group_size=2)
+    for name in ("lines", "table"):
+        assert ids_of(name) == BYTES
+        assert stream_of(name).opens_document(0, len(BYTES)).sum() == 3
+
+
+def test_tokenize_writes_the_megatron_pair_of_what_the_tokenizer_gives():
+    tokenizer, _ = trained_tokenizer(), Path("a.jsonl").write_text(json_lines())
+    wanted = [[*tokenizer.encode(text).ids, tokenizer.token_to_id("<|endoftext|>")] for text in TEXTS]
+    tokenizer.enable_truncation(2)
+    tokenizer.save("tokenizer.json")
+    assert spmdplan.tokenize("a.jsonl", "out/a", tokenizer="tokenizer.json") == sum(map(len, wanted))
+    assert Path("out/a.idx").read_bytes() == index(list(map(len, wanted)), "<u2")
+    assert Path("out/a.bin").read_bytes() == np.concatenate(wanted).astype("<u2").tobytes()
+    assert ids_of("a.jsonl", tokenizer="tokenizer.json") == ids_of("out/a")
+    with pytest.raises(InputError, match="already exists"):
+        spmdplan.tokenize("a.jsonl", "out/a")
+
+
+def test_a_long_document_is_tokenized_in_pieces_as_it_would_be_whole(monkeypatch):
+    monkeypatch.setattr(documents, "_PIECE", 500)
+    tokenizer, text = trained_tokenizer(), Path(json.__file__).read_text()
+    Path("a.txt").write_text(text)
+    assert ids_of("a.txt", tokenizer="tokenizer.json")[:-1] == tokenizer.encode(text).ids
+
+
+def test_text_is_tokenized_once_and_again_when_it_changes(monkeypatch):
+    writes, write = [], Encoder.write
+    monkeypatch.setattr(Encoder, "write", lambda *arguments: writes.append(1) or write(*arguments))
+    Path("a.txt").write_text("one")
+    assert ids_of("a.txt") == ids_of("a.txt") == list(b"one")
+    before = os.stat("a.txt")
+    Path("a.txt").write_text("two")
+    os.utime("a.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert ids_of("a.txt") == list(b"two")
+    assert len(writes) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "ok\nok\ncafé\n".encode("cp1252"), "a.txt is not UTF-8 text, at line 3"),
+        ("a.txt", "plain text".encode("utf-16-le"), "unmarked UTF-16"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "a.jsonl, line 3: not a JSON object"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": null}', "a.jsonl, line 2: 'text' is null"),
+        ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}', "a.jsonl, line 2 has no field 'text'"),
+        ("a.jsonl", b'{"q": "a", "a": "b"}', "set data.text_field"),
+        ("a.jsonl", b'{"text": "' + b"a" * 200 + b'"}', "line 1: the record is over the limit of 100"),
+        ("a.json", b'[{"text": "a"}]', "not a JSON object"),
+        ("a.jsonl.gz", gzip.compress(json_lines().encode())[:-12], "cut short"),
+        ("a.parquet", b"PAR1 and no more", "cut short or damaged"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_text_that_cannot_be_read_is_refused_and_leaves_no_file(name, content, message, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_RECORD", 100)
+    Path(name).write_bytes(content)
+    with pytest.raises(InputError, match=re.escape(message)):
+        spmdplan.tokenize(name, "out/a")
+    assert not list(Path("out").iterdir())

@@ -1,0 +1,80 @@
+"""With positions, each document is trained as if it were alone."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import spmdplan
+from spmdplan.data.batches import positions_in_documents
+from spmdplan.nn import LANGUAGE_MODEL_STAGES
+from spmdplan.nn.attention_kernels import blockwise, choose_kernel, plain, splash
+from support.layouts import check_layout
+from support.tiny import Tiny, config
+
+
+@dataclass(frozen=True)
+class Packed(Tiny):
+    def batch(self):
+        opens = np.random.default_rng(1).random((self.rows, self.length)) < 0.2
+        return super().batch() | {"positions": positions_in_documents(opens)}
+
+
+@pytest.mark.parametrize("kernel", [plain, blockwise, partial(splash, interpret=True)])
+def test_a_kernel_gives_each_document_the_value_and_gradient_that_it_has_alone(kernel):
+    edges = [0, 1, 140, 150, 301]  # so that whole blocks of scores are masked
+    q, k, v = (
+        np.random.default_rng(n).normal(size=(1, 301, heads, 16)).astype("f4") for n, heads in enumerate((4, 2, 2))
+    )
+
+    def apart(*arrays):
+        parts = [[x[:, start:stop] for x in arrays] for start, stop in zip(edges, edges[1:])]
+        return jax.numpy.concatenate([jax.nn.dot_product_attention(*part, is_causal=True) for part in parts], 1)
+
+    def both_ways(attend):
+        out, pullback = jax.vjp(attend, q, k, v)
+        return out, *pullback(q)
+
+    together = partial(kernel, starts=jax.numpy.asarray(np.repeat(edges[:-1], np.diff(edges))[None]))
+    for got, wanted in zip(*(jax.jit(partial(both_ways, attend))() for attend in (together, apart))):
+        np.testing.assert_allclose(got, wanted, atol=2e-5)
+
+
+def test_cudnn_is_not_used_since_it_cannot_keep_documents_apart():
+    assert choose_kernel("gpu", np.dtype("float16"), 64, by_document=True) == "blockwise"
+
+
+@pytest.mark.parametrize("family", ["gpt", "llama"])
+def test_neither_what_a_neighbour_holds_nor_how_long_it_is_changes_a_documents_loss(family):
+    model, document = jax.jit(Tiny(family).init)(jax.random.key(0)), [7, 8, 9, 10, 11]
+
+    def loss(before):
+        tokens, places = np.array([[*before, *document, *[1] * (11 - len(before))]]), np.arange(16)[None] - len(before)
+        batch = {"inputs": tokens, "targets": np.where((places >= 0) & (places < 4), np.roll(tokens, -1), -1)}
+        batch["positions"] = positions_in_documents((places == 0) | (places == 5))
+        stages, keys = LANGUAGE_MODEL_STAGES, None
+        x = stages.embed(model, batch, keys)
+        x, _ = jax.lax.scan(lambda x, layer: (stages.block(layer, x, batch, keys), None), x, model.layers)
+        return float(stages.head(model, x, batch).sum)
+
+    assert [loss([3, 4, 5]), loss([6] * 9)] == pytest.approx([loss([])] * 2, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "pins"),
+    [
+        ("llama", {"cp": 2, "pp": 2, "tp": 2, "microbatches": 4, "remat": "selective"}),
+        pytest.param("gpt", {"cp": 4, "pp": 2, "virtual_stages": 2, "microbatches": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_under_cp_and_pp_the_gradients_are_those_of_one_device(family, pins):
+    check_layout(Packed(family, layers=4), **pins)
+
+
+def test_a_model_whose_attention_ignores_the_positions_is_refused(monkeypatch):
+    attention = spmdplan.nn.causal_attention
+    monkeypatch.setattr(spmdplan.nn, "causal_attention", lambda q, k, v, positions: attention(q, k, v))
+    with pytest.raises(spmdplan.InputError, match="does not give its attention the positions"):
+        spmdplan.train(config(data={"mask_documents": True}))

@@ -1,0 +1,53 @@
+"""What befalls a run from outside, with the command in a process of its own."""
+
+import resource
+import signal
+from pathlib import Path
+
+import pytest
+
+import spmdplan
+from support.runs import curve, ended, has_steps, lines_of, saved_steps, start, wait_for
+from support.tiny import config
+
+ENDLESS = config(train={"steps": 10**6}, optimizer={"decay": "constant", "lr": 0.01})
+
+
+def assert_resumes_as_if_never_stopped():
+    steps = {"train.steps": saved_steps("runs/run")[-1] + 2}
+    resumed, whole = spmdplan.train(ENDLESS, steps), spmdplan.train(ENDLESS, steps | {"train.out": "whole"})
+    assert curve(resumed, "step") == curve(whole, "step")
+    assert curve(resumed) == curve(whole)
+
+
+def test_sigterm_saves_the_last_step_and_exits_75():
+    process = start(ENDLESS)
+    wait_for(has_steps("runs/run", 3), process)
+    process.terminate()
+    assert "SIGTERM stopped the run" in ended(process, 75)
+    assert saved_steps("runs/run")[-1] == len(lines_of("runs/run"))
+    assert_resumes_as_if_never_stopped()
+
+
+@pytest.mark.slow
+def test_sigkill_in_the_middle_of_a_save_loses_nothing_that_was_saved():
+    newest = 0
+    for _ in range(3):
+        process = start(ENDLESS, "--set", "train.save_every=1", "--set", "train.keep=1")
+        wait_for(lambda after=newest: max(saved_steps("runs/run"), default=0) > after + 1, process)
+        newest = saved_steps("runs/run")[-1]
+        wait_for(lambda: list(Path("runs/run/checkpoints").glob("*tmp*")), process)
+        process.kill()
+        ended(process, -signal.SIGKILL)
+        assert saved_steps("runs/run")[-1] >= newest
+    assert_resumes_as_if_never_stopped()
+
+
+@pytest.mark.slow
+def test_a_disk_that_takes_no_more_is_reported_and_leaves_the_last_good_step():
+    spmdplan.train(ENDLESS, {"train.steps": 2})
+    process = start(ENDLESS, "--set", "train.save_every=2", "--set", "train.keep=1")
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))
+    assert "checkpoints/4: File too large. Earlier checkpoints are unharmed" in ended(process, 1)
+    assert [path.name for path in Path("runs/run/checkpoints").iterdir()] == ["2"]
+    assert_resumes_as_if_never_stopped()
