@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PHONY: run test test-slow lint
 
 run: $(VENV)/installed
-	$(BIN)/spmdplan train --config llama.toml
+	$(BIN)/spmdplan train --config llama.toml --fresh
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m "not slow"

@@ -6,9 +6,10 @@ import logging
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class Writer:
     def _orbax(self) -> Any:
         import orbax.checkpoint as ocp  # slow to import
 
+        _hush_repeats()
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
         return ocp, ocp.AsyncCheckpointer(handler, timeout_secs=3600)
 
@@ -63,8 +65,6 @@ class Writer:
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
-        log = logging.getLogger("absl")
-        log.addFilter(_is_not_a_traceback)
         try:
             yield
         except (OSError, ValueError) as error:
@@ -81,9 +81,20 @@ class Writer:
             raise SpmdplanError(f"cannot save {path}: {cause}. Earlier checkpoints are unharmed.") from None
 
 
-def _is_not_a_traceback(record: logging.LogRecord) -> bool:
-    """Orbax logs each failure of its threads, and then raises it too."""
-    return "orbax" not in record.pathname or record.levelno < logging.ERROR
+@cache
+def _hush_repeats() -> None:
+    """When a save fails, Orbax raises that once. It also logs it, and each write that was under way prints it."""
+    usual = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if not (
+            str(error) == "Event loop is closed" and trace and trace.tb_frame.f_code.co_name.endswith("threadsafe")
+        ):
+            usual(kind, error, trace)
+
+    sys.excepthook = hook
+    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname or record.levelno < logging.ERROR)
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
 
 
 def save_over(path: Path, arrays: Mapping[str, jax.Array], stacked: set[str]) -> None:

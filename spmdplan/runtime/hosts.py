@@ -24,7 +24,7 @@ from spmdplan.layout.mesh import Device
 HEARTBEAT_SECONDS = 30  # of silence, after which a host counts as dead and the others end
 _LEAVING_SECONDS = 10
 _PATIENCE_SECONDS = 7 * 86400  # a host that has died ends the wait sooner
-_MESSAGE_BYTES = 2**14
+_MESSAGE_BYTES, _FAILURE_LENGTH = 2**14, 1000  # JSON spells a character in up to 12 bytes
 _MEETINGS = itertools.count()
 _is_settled = False  # the user has named the hosts, or said that there is one, so no launcher is looked for
 
@@ -105,12 +105,19 @@ def together(work: Callable[[], T]) -> T:
     try:
         result = work()
     except SpmdplanError as error:
-        exchanged(str(error)[:2000])
+        own = str(error)[:_FAILURE_LENGTH]
+        if other := _other_failure(own):  # which may be the cause of this one
+            error.args = (f"{error}\n{other}",)
         raise
-    for host, failure in enumerate(exchanged(None)):
-        if failure is not None:
-            raise InputError(f"on host {host}: {failure}")
+    if other := _other_failure(None):
+        raise InputError(other)
     return result
+
+
+def _other_failure(own: str | None) -> str | None:
+    return next(
+        (f"on host {host}: {text}" for host, text in enumerate(exchanged(own)) if text not in (None, own)), None
+    )
 
 
 def on_first(work: Callable[[], object]) -> None:

@@ -50,7 +50,7 @@ def test_paths_in_a_file_start_at_its_folder_and_overrides_at_the_working_one():
     loaded = load("deep/a.toml")
     assert (loaded.data.path[0].path, loaded.out) == (("deep/corpus.txt",), Path("deep/runs/llama"))
     loaded = load("deep/a.toml", {"data.path": "here.txt", "train.out": None})
-    assert (loaded.data.path, loaded.out) == (("here.txt",), Path("runs/a"))
+    assert (loaded.data.path[0].path, loaded.out) == (("here.txt",), Path("runs/a"))
 
 
 def test_sizes_beside_a_preset_override_it_but_setting_a_preset_drops_the_files():

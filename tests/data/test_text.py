@@ -15,7 +15,7 @@ from spmdplan.data import documents
 from spmdplan.data.encoder import Encoder
 from support.tokens import ids_of, index, stream_of, trained_tokenizer
 
-TEXTS = ["naïve café\n第二行\n\nend\n", "שלום\u2028עולם 🙂", "the last"]
+TEXTS = ["naïve café\n第二行\n\nend\n", "מרם\u2028שמש 🙂", "the last"]
 BYTES = list("".join(TEXTS).encode())
 
 

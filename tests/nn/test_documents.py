@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import jax
 import numpy as np
@@ -30,7 +31,7 @@ def test_a_kernel_gives_each_document_the_value_and_gradient_that_it_has_alone(k
     )
 
     def apart(*arrays):
-        parts = [[x[:, start:stop] for x in arrays] for start, stop in zip(edges, edges[1:])]
+        parts = [[x[:, start:stop] for x in arrays] for start, stop in pairwise(edges)]
         return jax.numpy.concatenate([jax.nn.dot_product_attention(*part, is_causal=True) for part in parts], 1)
 
     def both_ways(attend):

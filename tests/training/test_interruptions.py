@@ -49,5 +49,5 @@ def test_a_disk_that_takes_no_more_is_reported_and_leaves_the_last_good_step():
     process = start(ENDLESS, "--set", "train.save_every=2", "--set", "train.keep=1")
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))
     assert "checkpoints/4: File too large. Earlier checkpoints are unharmed" in ended(process, 1)
-    assert [path.name for path in Path("runs/run/checkpoints").iterdir()] == ["2"]
+    assert saved_steps("runs/run") == [2]
     assert_resumes_as_if_never_stopped()
