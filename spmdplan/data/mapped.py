@@ -36,9 +36,8 @@ class Mapped:
             whole = _map(status.st_dev, status.st_ino, status.st_size, self.path)
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from None
-        return np.frombuffer(whole, self.dtype, self.length, self.offset)[
-            index
-        ].copy()  # a view would keep the file open
+        # A copy, since a view would keep the file open.
+        return np.frombuffer(whole, self.dtype, self.length, self.offset)[index].copy()
 
 
 @lru_cache(_OPEN_FILES)

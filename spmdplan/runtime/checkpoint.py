@@ -84,15 +84,13 @@ class Writer:
 @cache
 def _hush_repeats() -> None:
     """When a save fails, Orbax raises that once. It also logs it, and each write that was under way prints it."""
-    usual = sys.excepthook
+    usual = sys.unraisablehook
 
-    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        if not (
-            str(error) == "Event loop is closed" and trace and trace.tb_frame.f_code.co_name.endswith("threadsafe")
-        ):
-            usual(kind, error, trace)
+    def hook(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed" or event.object is not None:
+            usual(event)
 
-    sys.excepthook = hook
+    sys.unraisablehook = hook
     logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname or record.levelno < logging.ERROR)
     logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
 

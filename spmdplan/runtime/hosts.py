@@ -115,9 +115,8 @@ def together(work: Callable[[], T]) -> T:
 
 
 def _other_failure(own: str | None) -> str | None:
-    return next(
-        (f"on host {host}: {text}" for host, text in enumerate(exchanged(own)) if text not in (None, own)), None
-    )
+    others = (f"on host {host}: {text}" for host, text in enumerate(exchanged(own)) if text not in (None, own))
+    return next(others, None)
 
 
 def on_first(work: Callable[[], object]) -> None:
