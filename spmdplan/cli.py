@@ -138,10 +138,11 @@ def export(
     run: RunFolder,
     dest: Annotated[Path, typer.Argument(help="A folder that is new or empty.")],
     dtype: Annotated[str, typer.Option(metavar="TYPE", help="float32, bfloat16 or float16.")] = "float32",
+    tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="One to write in place of the run's.")] = None,
     step: Step = None,
 ) -> None:
     """Write a run's checkpoint as a Hugging Face folder."""
-    print(printable(f"Wrote {spmdplan.export(run, dest, dtype=dtype, step=step)}"))
+    print(printable(f"Wrote {spmdplan.export(run, dest, dtype=dtype, tokenizer=tokenizer, step=step)}"))
 
 
 @app.command()
@@ -176,6 +177,8 @@ def verify(config: ConfigFile, settings: Settings = None, removals: Removals = N
 @app.command()
 def audit(config: ConfigFile, settings: Settings = None, removals: Removals = None, as_json: AsJson = False) -> None:
     """Compile the step for the cluster, with no hardware, and compare it with the plan."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("2", "3"):  # which would hide XLA's warnings from the audit
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "1"
     _report(spmdplan.audit(config, _overrides(settings, removals)), as_json)
 
 

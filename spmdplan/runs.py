@@ -1,5 +1,6 @@
 """The public functions that make a run, and those that use one."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from spmdplan.config.schema import Export, Sampling, read_table
 from spmdplan.data import megatron
 from spmdplan.data.encoder import Encoder
 from spmdplan.data.formats import expand, open_tokens
+from spmdplan.data.origin import Origin
+from spmdplan.data.stream import Stream
 from spmdplan.data.tokenizer import BYTES, open_tokenizer
 from spmdplan.errors import InputError
 from spmdplan.planner.plan import Plan, require_fit
@@ -56,15 +59,19 @@ def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None 
         if not job.plan.fits:
             _say(f"{job.plan}\n")
         require_fit(job.plan)
-        trainer = hosts.patiently(lambda: Trainer(loaded, job._objective, job.plan.to_dict()))
+        trainer = hosts.patiently(lambda: Trainer(loaded, job._objective, job.plan.to_dict(), fresh))
         trainer.require_same_on_all_hosts()
         folder, steps = trainer.folder, loaded.train.steps or 0
         with folder.locked(is_shared=loaded.train.save_every > 0):
-            earlier = trainer.earlier(fresh)
+            earlier = trainer.earlier()
             if earlier and (done := earlier.about["step"]) >= steps:
                 _say(f"The run in {folder.path} is finished, at step {done}. More train.steps extend it.")
                 return Run(folder.path, job.plan, folder.lines(), lambda: job.params(job.restore(earlier.path)))
-            _say(f"{job.plan}\n\n" + (f"Resuming after step {done}. " if earlier else "") + "Compiling.")
+            _say(
+                f"{job.plan}\n\n{trainer.summary}\n"
+                + (f"Resuming after step {done}. " if earlier else "")
+                + "Compiling."
+            )
             job._require_room()
             state = trainer.run(job._program, job.step, earlier)
             lines = hosts.together(folder.lines)
@@ -101,7 +108,7 @@ def sample(
     stored = StoredRun(Path(run).expanduser(), step)
     config = _here(stored, overrides)
     if config.data.tokenizer is None:
-        raise InputError(f"{run} was trained on token ids; name their tokenizer with --set data.tokenizer=NAME")
+        raise _unknown_tokenizer(stored)
     tokenizer = open_tokenizer(config.data.tokenizer)
     if attached_devices(config.cluster)[0].platform == "cpu" and not overrides:  # simulated devices only slow it
         config = replace(config, cluster=config.cluster.model_copy(update={"devices": 1}))
@@ -110,11 +117,14 @@ def sample(
     return continued(model, tokenizer, prompt, config.model.sizes.vocab, config.data.seq_len, table)
 
 
-def export(run: PathLike, dest: PathLike, *, dtype: str = "float32", step: int | None = None) -> Path:
-    """Writes a run's newest checkpoint, or that of `step`, as a Hugging Face folder."""
+def export(
+    run: PathLike, dest: PathLike, *, dtype: str = "float32", tokenizer: str | None = None, step: int | None = None
+) -> Path:
+    """Writes a run's newest checkpoint, or that of `step`, as a Hugging Face folder. `tokenizer` replaces the run's."""
     table, stored = read_table("export", Export, {"dtype": dtype}), StoredRun(Path(run).expanduser(), step)
     path = Path(dest).expanduser()
-    exporting.export(stored.config(), stored.reader, stored.tokenizer(), path, table.dtype)
+    opened = stored.tokenizer() if tokenizer is None else open_tokenizer(str(tokenizer))
+    exporting.export(stored.config(), stored.reader, opened, path, table.dtype)
     return path
 
 
@@ -131,7 +141,10 @@ def tokenize(
         raise InputError(f"{taken[0]} already exists; give another name")
     if done := [path for path in paths if open_tokens(path)]:
         raise InputError(f"{done[0]} holds token ids already")
-    return len(Encoder(open_tokenizer(str(tokenizer)), text_field, tokenizing).write(paths, prefix).ids)
+    opened, tokens = open_tokenizer(str(tokenizer)), megatron.pair(prefix)[0]
+    count = len(Encoder(opened, text_field, tokenizing).write(paths, prefix).ids)
+    Origin(str(tokenizer), opened.vocabulary, tokens.stat().st_size).write(tokens)
+    return count
 
 
 def _trainable(source: Source, overrides: Overrides) -> Config:
@@ -150,16 +163,24 @@ def _here(stored: StoredRun, overrides: Overrides) -> Config:
     return replace(config, cluster=available_cluster(config.cluster))
 
 
-def _held_out(stored: StoredRun, config: Config) -> Any:
+def _held_out(stored: StoredRun, config: Config) -> list[Stream]:
     feed, identity = Feed(config), stored.reader.about["identity"]
     if not (streams := feed.held_out()):
         raise InputError(f"{stored.folder.path} holds no data out; name some with --set data.eval_path=FILE")
+    if feed.has_read_text and config.data.tokenizer is None:
+        raise _unknown_tokenizer(stored)
+    if warning := feed.warning():
+        print(printable(warning), file=sys.stderr)
     if config.data.eval_fraction and feed.fingerprint() != identity["data.path"]:
         raise InputError(
             "data.path and data.eval_fraction do not give the split that the run had, so the rest may have been "
             "trained on; use --set data.eval_path=FILE"
         )
     return streams
+
+
+def _unknown_tokenizer(stored: StoredRun) -> InputError:
+    return InputError(f"{stored.folder.path} was trained on token ids; name their tokenizer: --set data.tokenizer=NAME")
 
 
 def _say(text: str) -> None:

@@ -87,6 +87,8 @@ def audit_plan(objective: Objective, layout: Layout, plan: Mapping[str, Any], ta
     lacks_cudnn = "cudnn attention" in plan["kernels"] and not target.has_cudnn
     if lacks_cudnn:
         stand_ins.append("a kernel with the same buffers for cuDNN attention, which compiles only on a GPU")
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("2", "3"):
+        stand_ins.append("nothing for the check on rematerializations: TF_CPP_MIN_LOG_LEVEL hides XLA's warnings")
     program = Program(objective, layout, mesh, attention="stand_in" if lacks_cudnn else None)
     try:
         compilation = compile_and_read(program.lowered(), mesh)

@@ -1,6 +1,7 @@
 """From a TOML file or a dict, and its overrides, to a checked config."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -56,11 +57,12 @@ class Config:
         return {name: {key: value for key, value in own.items() if value is not None} for name, own in tables.items()}
 
     def text(self) -> str:
-        """As a file that starts the same run from any folder."""
+        """As a file in the run's folder, which means that run wherever the folder is moved."""
         tables = self.tables()
         if self.model.pretrained:
             tables["model"] = {"pretrained": self.model.pretrained, "dropout": self.model.sizes.dropout}
             map_paths(tables, os.path.abspath)
+        tables["train"]["out"] = "."
         return tomli_w.dumps(tables)
 
 
@@ -84,6 +86,7 @@ def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
     else:
         raise InputError(f"a config is a path or a dict of tables, not {shown(source)}")
     _override(tables, overrides or {})
+    map_paths(_copied(tables), str)  # for its check
     for key in tables:
         if key not in ("model", *TABLES):
             raise InputError(unknown_key(str(key), "", ["model", *TABLES]))
@@ -140,6 +143,8 @@ def map_paths(tables: dict[str, Any], change: Callable[[str], str], folder: Path
             return [changed(item, is_path) for item in value]
         if isinstance(value, dict) and "path" in value:
             return value | {"path": changed(value["path"], is_path)}
+        if isinstance(value, str) and re.match(r"\s*\w+://", value):
+            raise InputError(f"{name}.{key} = {shown(value)} is a URL; mount or copy it, and give its path")
         return (
             change(os.path.expanduser(value)) if isinstance(value, str) and value.strip() and is_path(value) else value
         )

@@ -18,6 +18,7 @@ from spmdplan.data.hub import hub_file, read_json
 from spmdplan.errors import InputError, suggest
 
 _KINDS: dict[Any, Any] = {int: Size, float: Amount, bool: Flag, str: Text}
+_KEPT = ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
 _LAYERS = Annotated[Whole, within(1, 2**16)]
 
 
@@ -29,6 +30,7 @@ class Model:
     sizes: Any  # an instance of its `sizes_type`
     overridden: tuple[str, ...]  # the keys in which it differs from its preset
     pretrained: str | None = None  # the folder or hub name of its first weights
+    kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of their config.json, for an export
 
 
 def read_model(table: Any, seq_len: int) -> Model:
@@ -74,7 +76,7 @@ def _pretrained(family: str | None, given: dict[str, Any], seq_len: int) -> Mode
         model = read_model({"family": owners[kind], **hub.sizes(config), **given}, seq_len)
     except InputError as error:
         raise InputError(f"model.pretrained = {source!r}: {error}") from None
-    return dataclasses.replace(model, pretrained=source)
+    return dataclasses.replace(model, pretrained=source, kept={key: config[key] for key in _KEPT if key in config})
 
 
 class _Pretrained(Table):

@@ -102,7 +102,9 @@ def _is_json_lines(path: Path, first: str) -> bool:
     if re.search(r"\.(jsonl|ndjson|json)(\.gz)?$", path.name.lower()):
         return True
     try:
-        return first.lstrip().startswith('{"') and (len(first) > MAX_RECORD or bool(json.loads(first, strict=False)))
+        return bool(re.match(r'\s*\{\s*"', first)) and (
+            len(first) > MAX_RECORD or bool(json.loads(first, strict=False))
+        )
     except (ValueError, RecursionError):
         return False
 

@@ -3,6 +3,7 @@
 import glob
 import math
 import os
+import re
 import struct
 import zipfile
 from pathlib import Path
@@ -27,6 +28,9 @@ _REFUSED_STARTS = {
     b"version https://git-lfs": "a Git LFS pointer, and not the data",
 }
 _REFUSED_SUFFIXES = (".csv", ".tsv", ".arrow", ".pkl", ".pickle", ".pt", ".bz2", ".tar")
+# In a folder of records or tokens, these tell about the data and are not part of it.
+_DATA_SET = re.compile(r"\.(jsonl|ndjson|parquet|bin|npy|json\.gz)(\.gz)?$", re.IGNORECASE)
+_PAPERS = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _SUPPORTED = "use text, JSON Lines, Parquet or a token file"
 
 
@@ -36,6 +40,8 @@ def expand(pattern: str) -> list[Path]:
     path = Path(pattern)
     if path.is_dir():
         found = [p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts)]
+        if any(_DATA_SET.search(p.name) for p in found):
+            found = [p for p in found if not _PAPERS.fullmatch(p.name)]
     elif path.exists():
         found = [path]
     elif named := [Path(pattern + end) for end in (".bin", ".idx", "_ids.npy") if os.path.isfile(pattern + end)]:

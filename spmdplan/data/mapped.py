@@ -3,7 +3,7 @@
 import bisect
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 from spmdplan.errors import InputError
 
 _OPEN_FILES = 64  # each map holds a descriptor, and a data set may have more files than a process may open
+_STAMPED = 2048
 
 
 @dataclass(frozen=True)
@@ -20,29 +21,39 @@ class Mapped:
     dtype: str
     offset: int
     length: int
+    _stamp: tuple[int, bytes] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_stamp", _stamp_of(self._whole()))
 
     def __len__(self) -> int:
         return self.length
 
-    def __getitem__(self, index: int | slice) -> np.ndarray:
-        """The file is looked at first, since reading a map past its file's end kills the process."""
-        if not self.length:
-            return np.zeros(0, self.dtype)
-        size = self.length * np.dtype(self.dtype).itemsize
+    def _whole(self) -> np.ndarray:
         try:
             status = os.stat(self.path)
-            if status.st_size < self.offset + size:
-                raise InputError(f"{self.path} has been cut short since it was opened")
-            whole = _map(status.st_dev, status.st_ino, status.st_size, self.path)
+            return _map(status.st_dev, status.st_ino, status.st_size, self.path)
         except OSError as error:
             raise InputError(f"cannot read {self.path}: {error.strerror}") from None
+
+    def __getitem__(self, index: int | slice) -> np.ndarray:
+        """The file is looked at first: it may be another by now, and reading past a map's end kills the process."""
+        if not self.length:
+            return np.zeros(0, self.dtype)
+        if _stamp_of(whole := self._whole()) != self._stamp:
+            raise InputError(f"{self.path} has changed since it was opened")
         # A copy, since a view would keep the file open.
         return np.frombuffer(whole, self.dtype, self.length, self.offset)[index].copy()
 
 
 @lru_cache(_OPEN_FILES)
-def _map(device: int, inode: int, size: int, path: Path) -> np.memmap:
-    return np.memmap(path, np.uint8, "r")
+def _map(device: int, inode: int, size: int, path: Path) -> np.ndarray:
+    return np.asarray(np.memmap(path, np.uint8, "r")) if size else np.zeros(0, np.uint8)
+
+
+def _stamp_of(whole: np.ndarray) -> tuple[int, bytes]:
+    """Its size and both its ends. Its date would not do, since people touch files to keep them from being purged."""
+    return len(whole), whole[:_STAMPED].tobytes() + whole[-_STAMPED:].tobytes()
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,16 @@ from spmdplan.data.text import decode
 from spmdplan.errors import InputError
 
 BYTES = "bytes"
-_MAIN, _SETTINGS = "tokenizer.json", ("tokenizer_config.json", "special_tokens_map.json")
+_MAIN, _SETTINGS = "tokenizer.json", ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+_TEMPLATE = "chat_template.jinja"
+FILES = (_MAIN, _TEMPLATE, *_SETTINGS)
 _USUAL_ENDS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
 
 
 class Tokenizer(ABC):
     size: int
     digest: str  # of all that decides the ids
+    vocabulary: str  # a digest of what each id means
     opening: Sequence[int] = ()  # what comes before each document
     end: int | None = None  # the id that follows each
     begin: int | None = None  # the id that it calls bos, whether or not documents open with it
@@ -38,7 +41,7 @@ class Tokenizer(ABC):
 
 
 class _Bytes(Tokenizer):
-    size, digest = 256, BYTES
+    size, digest, vocabulary = 256, BYTES, BYTES
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -51,7 +54,7 @@ class _Bytes(Tokenizer):
 
 
 class _Trained(Tokenizer):
-    def __init__(self, main: Path, settings: dict[str, Path]) -> None:
+    def __init__(self, main: Path, settings: dict[str, Path], template: Path | None) -> None:
         import tokenizers
 
         text = decode(main.read_bytes(), str(main))
@@ -63,7 +66,11 @@ class _Trained(Tokenizer):
         self._model.no_truncation()
         self._model.no_padding()
         self._text, self._settings = text, {name: read_json(path) for name, path in settings.items()}
+        self._template = decode(template.read_bytes(), str(template)) if template else None
         self.size = max(self._model.get_vocab().values()) + 1
+        # Without the added tokens, which a model's chat version renames.
+        entries = sorted(self._model.get_vocab(with_added_tokens=False).items())
+        self.vocabulary = hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
 
         self.begin, self.end = self._special("bos_token"), self._special("eos_token", *_USUAL_ENDS)
         probe = self._model.encode("a")
@@ -85,6 +92,8 @@ class _Trained(Tokenizer):
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         (folder / _MAIN).write_text(self._text, encoding="utf-8")
+        if self._template:
+            (folder / _TEMPLATE).write_text(self._template, encoding="utf-8")
         plain: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
         plain |= {} if self.end is None else {"eos_token": self._model.id_to_token(self.end)}
         for name, settings in ({_SETTINGS[0]: plain} | self._settings).items():
@@ -102,4 +111,5 @@ def open_tokenizer(source: str) -> Tokenizer:
         raise InputError(f"the tokenizer {source} does not exist")
     else:
         main, home = hub_file(source, _MAIN), source
-    return _Trained(main, {name: file for name in _SETTINGS if home and (file := optional_file(home, name))})
+    settings = {name: file for name in _SETTINGS if home and (file := optional_file(home, name))}
+    return _Trained(main, settings, optional_file(home, _TEMPLATE) if home else None)

@@ -101,8 +101,8 @@ def save_over(path: Path, arrays: Mapping[str, jax.Array], stacked: set[str]) ->
     new, old = path.with_name(f"{path.name}.spmdplan-new"), path.with_name(f"{path.name}.spmdplan-old")
 
     def prepare() -> None:
-        if path.exists() and not is_checkpoint(path) and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(f"{path} exists and is not a checkpoint; give another name")
+        if path.exists() and not _is_ours(path) and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} exists and is not a checkpoint of spmdplan; give another name")
         if hosts.is_first() and path.exists():
             shutil.rmtree(old, ignore_errors=True)
         if hosts.is_first():
@@ -113,6 +113,9 @@ def save_over(path: Path, arrays: Mapping[str, jax.Array], stacked: set[str]) ->
             if path.exists():
                 path.rename(old)
             new.rename(path)
+            for entry in old.iterdir() if old.exists() else ():  # what the user has put there
+                if not (path / entry.name).exists() and not entry.name.startswith("ocdbt."):
+                    entry.rename(path / entry.name)
             shutil.rmtree(old, ignore_errors=True)
 
     hosts.together(prepare)
@@ -122,8 +125,11 @@ def save_over(path: Path, arrays: Mapping[str, jax.Array], stacked: set[str]) ->
     hosts.together(swap)
 
 
-def is_checkpoint(path: Path) -> bool:
-    return (path / _METADATA).is_file()
+def _is_ours(path: Path) -> bool:
+    try:
+        return bool(Reader(path))
+    except InputError:
+        return False
 
 
 class Reader:
@@ -131,7 +137,7 @@ class Reader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not is_checkpoint(path):
+        if not (path / _METADATA).is_file():
             raise InputError(f"{path} is not a checkpoint")
         try:
             self.about: dict[str, Any] = json.loads((path / _METADATA).read_bytes())["custom_metadata"]

@@ -26,7 +26,7 @@ _LEAVING_SECONDS = 10
 _PATIENCE_SECONDS = 7 * 86400  # a host that has died ends the wait sooner
 _MESSAGE_BYTES, _FAILURE_LENGTH = 2**14, 1000  # JSON spells a character in up to 12 bytes
 _MEETINGS = itertools.count()
-_is_settled = False  # the user has named the hosts, or said that there is one, so no launcher is looked for
+_is_settled = False  # the user has said that there is one process, so no launcher is looked for
 
 T = TypeVar("T")
 
@@ -34,6 +34,9 @@ T = TypeVar("T")
 def join(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> None:
     """Joins the hosts that are named, or those of a launcher that has started several. Alone, it does nothing."""
     global _is_settled
+    if processes == 1 and not process_id:
+        _is_settled = True
+        return
     given = {"--coordinator": coordinator, "--processes": processes, "--process-id": process_id}
     if missing := [flag for flag, value in given.items() if value is None]:
         if len(missing) < len(given):
@@ -46,21 +49,22 @@ def join(coordinator: str | None = None, processes: int | None = None, process_i
         raise InputError(f"--coordinator {coordinator} is not HOST:PORT")
     if not 0 <= process_id < processes:
         raise InputError(f"--process-id {process_id} must be from 0 to --processes less 1, and that is {processes}")
-    _is_settled = True
-    if processes > 1:
-        bound = coordinator if address[1] in ("localhost", "127.0.0.1", "[::1]") else None
-        _initialize(
-            coordinator, processes, process_id, cluster_detection_method="deactivate", coordinator_bind_address=bound
-        )
+    bound = coordinator if address[1] in ("localhost", "127.0.0.1", "[::1]") else None
+    _initialize(
+        coordinator, processes, process_id, cluster_detection_method="deactivate", coordinator_bind_address=bound
+    )
 
 
 def _initialize(*arguments: Any, **options: Any) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM, and do nothing with it
+    options["heartbeat_timeout_seconds"] = HEARTBEAT_SECONDS
     try:
-        jax.distributed.initialize(*arguments, **options | {"heartbeat_timeout_seconds": HEARTBEAT_SECONDS})
+        jax.distributed.initialize(*arguments, **options)
     except (RuntimeError, ValueError) as error:
         cause = str(error).strip().splitlines()[0][:300]
-        raise InputError(f"cannot join the other hosts: {cause}") from None
+        if "must be called before" in cause and jax.default_backend() == "tpu" and jax.process_count() == 1:
+            return  # in a notebook on one TPU machine, where JAX has started already
+        raise InputError(f"cannot join the other hosts: {cause} To run alone, give --processes 1.") from None
 
 
 def is_launched_with_others(environment: Mapping[str, str]) -> bool:

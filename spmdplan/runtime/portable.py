@@ -27,6 +27,11 @@ class Portable:
             jax.tree_util.keystr(path, simple=True, separator=".")
             for path, _ in jax.tree.leaves_with_path(abstract.optimizer)
         ]
+        # A moment is named after its parameter, without the key under which Flax holds a variable's array.
+        moments = [
+            name.removesuffix(".value") if name.endswith(f"{path}.value") else name
+            for name, path in zip(moments, storage.owners)
+        ]
         paths = sorted(abstract.params)
         self.names = [
             *(PARAMS + path for path in paths),

@@ -42,6 +42,10 @@ def export(config: Config, reader: Reader, tokenizer: Tokenizer | None, dest: Pa
     settings = model.build.hub.config(model.sizes, config.data.seq_len)
     settings |= {"model_type": model.build.hub.model_type, "dtype": dtype, "torch_dtype": dtype}
     settings |= {"bos_token_id": tokenizer and tokenizer.begin, "eos_token_id": tokenizer and tokenizer.end}
+    kept = dict((reader.about["pretrained"] or {}).get("kept", {}))
+    if length := kept.get("max_position_embeddings"):
+        kept["max_position_embeddings"] = max(length, config.data.seq_len)
+    settings |= kept
     try:
         if os.path.lexists(dest) and (not dest.is_dir() or any(dest.iterdir())):
             raise InputError(f"{dest} exists and is not an empty folder; give another name")

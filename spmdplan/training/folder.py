@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from spmdplan.data.tokenizer import Tokenizer
+from spmdplan.data.tokenizer import FILES, Tokenizer
 from spmdplan.errors import InputError
 from spmdplan.report.units import printable
 from spmdplan.runtime import hosts
@@ -78,8 +78,8 @@ class Folder:
                 os.truncate(self.metrics, max(ends, default=0))
             self._replace(_PLAN, json.dumps(plan, indent=2) + "\n")
             self._replace(_CONFIG, config)
-            if tokenizer and not self.tokenizer.exists():
-                tokenizer.save(self.tokenizer)
+            if tokenizer:
+                self._keep(tokenizer)
 
     def prune(self, keep: int) -> None:
         with self._writing():
@@ -119,16 +119,34 @@ class Folder:
     def _move_aside(self) -> None:
         """Moves only the run's own names, since the folder may hold the user's files too."""
         own = self.checkpoints, self.metrics, self.tokenizer, self.tensorboard, self.profile
-        if earlier := [path for path in (*own, self.path / _PLAN, self.path / _CONFIG) if os.path.lexists(path)]:
+        if earlier := [path for path in (*own, self.path / _PLAN, self.path / _CONFIG) if _holds_anything(path)]:
+            if not any(path.name in (_PLAN, _CONFIG, self.metrics.name) for path in earlier) and not self.steps():
+                raise InputError(
+                    f"train.out: {earlier[0]} is not a run's, and a run needs that name; use another folder"
+                )
             home = self.path.resolve()
-            aside = next(path for n in itertools.count(1) if not (path := home.with_name(f"{home.name}.{n}")).exists())
+            aside = next(
+                path for n in itertools.count(1) if not (path := home.with_name(f"{home.name}.earlier-{n}")).exists()
+            )
             # Inside the folder where it is a volume of its own, or its parent is not ours.
             if os.path.ismount(home) or not os.access(home.parent, os.W_OK):
-                aside = next(path for n in itertools.count(1) if not (path := home / f"earlier.{n}").exists())
+                aside = next(path for n in itertools.count(1) if not (path := home / f"earlier-{n}").exists())
             aside.mkdir()
             for path in earlier:
                 path.rename(aside / path.name)
             print(printable(f"Moved the earlier run to {aside}"))
+
+    def _keep(self, tokenizer: Tokenizer) -> None:
+        """It may differ from the last start's where the data is token ids."""
+        draft = self.path / ".tokenizer.new"
+        shutil.rmtree(draft, ignore_errors=True)
+        tokenizer.save(draft)
+        if draft.exists():
+            self.tokenizer.mkdir(exist_ok=True)
+            names = {path.replace(self.tokenizer / path.name).name for path in list(draft.iterdir())}
+            for name in set(FILES) - names:
+                (self.tokenizer / name).unlink(missing_ok=True)
+            draft.rmdir()
 
     def _replace(self, name: str, text: str) -> None:
         draft = self.path / f".{name}.new"
@@ -141,3 +159,7 @@ class Folder:
             yield
         except OSError as error:
             raise InputError(f"train.out: cannot write to {self.path}: {error.strerror}") from None
+
+
+def _holds_anything(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)

@@ -20,6 +20,7 @@ def identity_of(config: Config, weights: str | None, tokenizer: str | None, toke
         "model.pretrained": weights,
         **{f"{table}.{key}": value for table in ("model", "optimizer") for key, value in tables[table].items()},
         **{f"{table}.{key}": tables[table][key] for table, keys in _KEYS.items() for key in keys},
+        "data.end_id": config.data.end_id if config.data.mask_documents else None,
         "data.tokenizer": tokenizer,
         "data.path": tokens,
     }

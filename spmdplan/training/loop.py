@@ -85,5 +85,5 @@ class Loop:
     def _stopped(self) -> StoppedError:
         what = f"{signal.Signals(self._signal).name} stopped the run after step {self.recorder.step}"
         if self.keeper.saves:
-            return StoppedError(f"{what}, and no step is lost; run the same command to go on")
+            return StoppedError(f"{what}, and no step is lost; to go on, train again without --fresh")
         return StoppedError(f"{what}; with train.save_every = 0, nothing is saved", 128 + self._signal)

@@ -45,7 +45,8 @@ class Recorder:
 
 
 def diverged(what: str, step: int) -> DivergedError:
-    return DivergedError(f"the {what} stopped being finite at step {step}; try a lower optimizer.lr or more warm-up")
+    advice = "try a lower optimizer.lr or more warm-up, with --fresh"
+    return DivergedError(f"the {what} stopped being finite at step {step}; {advice}")
 
 
 class MetricsFile:

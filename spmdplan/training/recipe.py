@@ -81,12 +81,13 @@ def schedule_of(table: Optimizer, steps: int, xp: Any = jnp) -> Callable[[Any], 
 
 
 def optimizer_of(table: Optimizer, steps: int) -> Any:
-    parts = [optax.clip_by_global_norm(table.clip_norm)] if table.clip_norm else []
+    """Checkpoints hold the parts' names."""
+    parts = {"clip": optax.clip_by_global_norm(table.clip_norm)} if table.clip_norm else {}
     if table.name == "adamw":
-        parts.append(optax.scale_by_adam(table.b1, table.b2, table.eps))
+        parts["adam"] = optax.scale_by_adam(table.b1, table.b2, table.eps)
     if table.weight_decay:
-        parts.append(optax.add_decayed_weights(table.weight_decay, _matrices))
-    return optax.chain(*parts, optax.scale_by_learning_rate(schedule_of(table, steps)))
+        parts["decay"] = optax.add_decayed_weights(table.weight_decay, _matrices)
+    return optax.named_chain(*parts.items(), ("rate", optax.scale_by_learning_rate(schedule_of(table, steps))))
 
 
 def _matrices(state: nnx.State) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -32,21 +33,34 @@ from spmdplan.training.stored import open_checkpoint
 class Trainer:
     """Making one opens and checks all that the run reads, and writes nothing in its folder."""
 
-    def __init__(self, config: Config, objective: Objective, plan: Mapping[str, Any]) -> None:
+    def __init__(self, config: Config, objective: Objective, plan: Mapping[str, Any], is_fresh: bool) -> None:
         assert config.train.steps is not None
         self._config, self._steps, self._plan = config, config.train.steps, plan
-        self.folder = Folder(config.out)
+        self.folder, self._is_fresh = Folder(config.out), is_fresh
         if config.data.mask_documents and not all(name.endswith(BY_DOCUMENT) for name in plan["kernels"]):
             raise InputError(f"data.mask_documents: {config.model.family} does not give its attention the positions")
         if config.train.tensorboard:
             tensorboard_writer()
-        shapes = {path: own.shape for path, own in objective.shapes.items()}
+        self._shapes = {path: own.shape for path, own in objective.shapes.items()}
         feed = Feed(config)
         self._row, self._tokenizer = feed.rows(), feed.tokenizer()
-        self._pretrained = Pretrained(config.model, shapes) if config.model.pretrained else None
-        weights = self._pretrained.fingerprint() if self._pretrained else None
+        self.summary = " ".join(filter(None, (feed.summary(), feed.warning())))
         digest = self._tokenizer.digest if self._tokenizer else None
-        self._identity = identity_of(config, weights, digest, feed.fingerprint())
+        self._identity = identity_of(config, self._first_weights(), digest, feed.fingerprint())
+
+    @cached_property
+    def _pretrained(self) -> Pretrained:
+        return Pretrained(self._config.model, self._shapes)
+
+    def _first_weights(self) -> str | None:
+        """Their fingerprint. A resume that names the same source need not fetch them."""
+        if (source := self._config.model.pretrained) is None:
+            return None
+        if not self._is_fresh and (steps := self.folder.steps()):
+            about = open_checkpoint(self.folder, steps[-1]).about
+            if about["pretrained"] and about["pretrained"]["source"] == source:
+                return about["identity"]["model.pretrained"]
+        return self._pretrained.fingerprint()
 
     def require_same_on_all_hosts(self) -> None:
         train = self._config.train.model_dump(exclude={"out", "tensorboard"})
@@ -54,9 +68,9 @@ class Trainer:
         layout |= {"the mesh order": self._plan["mesh_order"], "the shardings": self._plan["shardings"]}
         hosts.require_same(self._identity | {f"train.{key}": value for key, value in train.items()} | layout)
 
-    def earlier(self, is_fresh: bool) -> Reader | None:
+    def earlier(self) -> Reader | None:
         """The checkpoint to go on from."""
-        if not (newest := hosts.exchanged(0 if is_fresh else max(self.folder.steps(), default=0))[0]):
+        if not (newest := hosts.exchanged(0 if self._is_fresh else max(self.folder.steps(), default=0))[0]):
             return None
         reader = hosts.together(lambda: open_checkpoint(self.folder, newest))
         require_same_run(reader.about["identity"], self._identity, self.folder.path)
@@ -80,7 +94,8 @@ class Trainer:
                 sinks += [file, stack.enter_context(progress(done, self._steps, tokens))]
                 sinks += [stack.enter_context(tensorboard(folder.tensorboard, done + 1))] if table.tensorboard else []
             recorder = Recorder(sinks, schedule_of(config.optimizer, self._steps, np), tokens, done, updates)
-            about = {"identity": self._identity, "config": config.tables()}
+            origin = config.model.pretrained and {"source": config.model.pretrained, "kept": config.model.kept}
+            about = {"identity": self._identity, "config": config.tables(), "pretrained": origin}
             keeper = Keeper(folder, table, program.portable, about, file.sync if file else lambda: None)
 
             batches = placed_batches(self._row, range(done, self._steps), program.abstract_batch)
@@ -91,6 +106,6 @@ class Trainer:
 
     def _first_state(self, program: Program) -> State:
         key = jax.random.key(np.uint32(self._config.train.seed))
-        if self._pretrained is None:
+        if self._config.model.pretrained is None:
             return program.init(key)
         return program.init_with(key, program.portable.params(self._pretrained.sharded))

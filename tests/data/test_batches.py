@@ -98,6 +98,22 @@ def test_documents_restart_the_positions_and_are_not_predicted_from_their_neighb
     assert [row(n)["targets"].tolist() for n in (0, 1)] == [[2, 9, -1, 9], [-1, 5, 6, 9]]
 
 
+def test_a_held_out_file_that_a_glob_would_train_on_is_refused():
+    bare("train.bin", range(40)), bare("val.bin", range(40))
+    with pytest.raises(InputError, match=r"val\.bin is in data\.path and in data\.eval_path"):
+        feed("*.bin", eval_path="val").rows()
+    assert "not held out" in feed("val", eval_path="val").warning()
+
+
+def test_a_file_that_is_touched_is_read_on_and_one_that_is_replaced_is_not():
+    row = feed(bare("a.bin", [5] * 40)).rows()
+    Path("a.bin").touch()
+    assert firsts(row, [0]) == [5]
+    bare("a.bin", [9] * 40)
+    with pytest.raises(InputError, match="has changed since it was opened"):
+        row(0)
+
+
 def test_more_token_files_than_may_be_open_at_once_are_read():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     names = [bare(f"shards/{number:03}.bin", [number]) for number in range(300)]
@@ -129,7 +145,6 @@ def test_an_id_beyond_the_vocabulary_is_found_in_the_prefix_at_once_and_elsewher
     ("data", "message"),
     [
         ({"length": 40}, "a.bin is too short: 40 tokens, where data.seq_len = 40 needs 41; use data.seq_len = 39"),
-        ({"eval_path": "*.bin"}, "a.bin is in data.path and in data.eval_path"),
         ({"eval_fraction": 0.01}, "holds out fewer than 2 tokens"),
         ({"mask_documents": True}, "a.bin does not record its documents; set data.end_id"),
     ],

@@ -52,6 +52,7 @@ def test_nothing_is_unpickled():
 
     bare("nano/train.bin", IDS)
     Path("nano/meta.pkl").write_bytes(pickle.dumps(Mark()))
+    Path("nano/README.md").write_text("about")
     assert ids_of("nano") == IDS
     np.save("objects.npy", np.array([Mark()]))
     np.save("a_ids.npy", IDS)
@@ -80,7 +81,7 @@ def test_nothing_is_unpickled():
         ({"a.npy": npy(np.array([1, -100, 2]))}, "a.npy", "token id -100 at position 1 is negative"),
         ({"a.csv": b"text,label"}, "a.csv", ".csv files are not read"),
         ({"a.bin": b"version https://git-lfs.github.com/spec/v1"}, "a.bin", "Git LFS pointer"),
-        ({"a.bin": bytes(40), "README": b"about"}, ".", "mixes text (README) with token ids (a.bin)"),
+        ({"a.bin": bytes(40), "notes": b"about"}, ".", "mixes text (notes) with token ids (a.bin)"),
     ],
 )
 def test_a_file_that_would_be_misread_is_refused_with_its_cause(files, path, message):

@@ -13,7 +13,7 @@ import spmdplan
 from spmdplan import InputError
 from spmdplan.data import documents
 from spmdplan.data.encoder import Encoder
-from support.tokens import ids_of, index, stream_of, trained_tokenizer
+from support.tokens import feed, ids_of, index, stream_of, trained_tokenizer
 
 TEXTS = ["naïve café\n第二行\n\nend\n", "מרם\u2028שמש 🙂", "the last"]
 BYTES = list("".join(TEXTS).encode())
@@ -54,6 +54,20 @@ def test_tokenize_writes_the_megatron_pair_of_what_the_tokenizer_gives():
     assert ids_of("a.jsonl", tokenizer="tokenizer.json") == ids_of("out/a")
     with pytest.raises(InputError, match="already exists"):
         spmdplan.tokenize("a.jsonl", "out/a")
+
+
+def test_ids_of_two_tokenizers_are_never_one_runs_data():
+    trained_tokenizer(), Path("a.txt").write_text(Path(__file__).read_text())
+    spmdplan.tokenize("a.txt", "bytes")
+    spmdplan.tokenize("a.txt", "trained", tokenizer="tokenizer.json")
+    for path, data, message in (
+        ("bytes", {"tokenizer": "tokenizer.json"}, "bytes.bin was tokenized as bytes"),
+        (["trained", "bytes"], {}, "bytes.bin was tokenized as bytes"),
+        ("trained", {"eval_path": "a.txt"}, "the text beside it would be read as bytes"),
+    ):
+        with pytest.raises(InputError, match=message):
+            feed(path, **data).rows()
+    assert feed(["bytes", "a.txt"]).rows() and feed(["trained", "a.txt"], tokenizer="tokenizer.json").rows()
 
 
 def test_a_long_document_is_tokenized_in_pieces_as_it_would_be_whole(monkeypatch):

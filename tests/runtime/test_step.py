@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -140,8 +142,10 @@ def test_a_job_restores_on_another_layout_what_one_saved_and_overwrites_only_che
         for optimizer, pins in ((optax.adam(0.1), {"fsdp": 4}), (optax.adam(0.1), {"tp": 3}), (optax.sgd(1), {}))
     )
     state = first.init(jax.random.key(0))
-    for _ in range(2):
-        first.save("saved", state := first.step(state, BATCH)[0])
+    first.save("saved", state)
+    Path("saved/notes.txt").write_text("mine")
+    first.save("saved", state := first.step(state, BATCH)[0])
+    assert Path("saved/notes.txt").read_text() == "mine"
     restored = second.step(second.restore("saved"), BATCH)[0]
     for path, wanted in flat(first.params(state := first.step(state, BATCH)[0])).items():
         np.testing.assert_allclose(flat(second.params(restored))[path], wanted, atol=1e-5)

@@ -91,6 +91,17 @@ def test_an_export_in_several_files_is_streamed_back_into_any_layout(run, monkey
     assert all(map(np.array_equal, leaves(tuned.params()), leaves(run.params())))
 
 
+def test_a_fine_tuning_needs_no_first_weights_to_resume_and_exports_what_its_base_had(exported):
+    kept = {"max_position_embeddings": 999, "eos_token_id": [0, 7]}
+    Path("hub/config.json").write_text(json.dumps(json.loads(Path("hub/config.json").read_text()) | kept))
+    Path("hub/chat_template.jinja").write_text("{{ messages }}")
+    spmdplan.train(fine_tuning())
+    Path("hub/model.safetensors").unlink()
+    spmdplan.export(spmdplan.train(fine_tuning()).out, "tuned")
+    assert kept.items() < json.loads(Path("tuned/config.json").read_text()).items()
+    assert Path("tuned/chat_template.jinja").read_text() == "{{ messages }}"
+
+
 def test_an_export_takes_a_dtype_and_fills_only_an_empty_folder(run):
     Path("hub").mkdir()
     spmdplan.export(run.out, "hub", dtype="bf16")

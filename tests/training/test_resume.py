@@ -69,7 +69,7 @@ def test_a_checkpoint_holds_the_models_own_shapes_and_order(whole):
     reader, model = Reader(whole.out / "checkpoints/6"), whole.params()
     assert np.array_equal(reader.read("params.tokens"), model.tokens[...])
     assert np.array_equal(reader.read("params.layers.mlp.up"), model.layers.mlp.up[...])
-    assert reader.shape("params.layers.mlp.up") == (7, 24, 50)
+    assert reader.shape("optimizer.adam.mu.layers.mlp.up") == (7, 24, 50)
 
 
 @pytest.mark.parametrize(
@@ -119,9 +119,21 @@ def test_a_finished_run_says_so_more_steps_extend_it_and_fresh_moves_it_aside(ca
     assert longer.metrics[:3] == first.metrics and curve(longer, "step") == [1, 2, 3, 4, 5]
 
     spmdplan.train(tables, {"data.path": "moved.bin", "train.save_every": 0}, fresh=True)
-    assert (saved_steps("runs/run"), saved_steps("runs/run.1")) == ([], [4, 5])
-    assert lines_of("runs/run.1") == longer.metrics
+    assert (saved_steps("runs/run"), saved_steps("runs/run.earlier-1")) == ([], [4, 5])
+    assert lines_of("runs/run.earlier-1") == longer.metrics
     assert Path("runs/run/notes.txt").read_text() == "mine"
+
+
+def test_a_moved_runs_own_config_means_the_new_place(moved):
+    assert load("runs/run/resolved-config.toml").out.resolve() == Path("runs/run").resolve()
+
+
+def test_a_users_folder_that_has_a_runs_name_is_neither_moved_nor_written_to():
+    Path("mine/tokenizer").mkdir(parents=True)
+    Path("mine/tokenizer/tokenizer.json").write_text("mine")
+    with pytest.raises(spmdplan.InputError, match="mine/tokenizer is not a run's"):
+        spmdplan.train(config(train={"out": "mine"}))
+    assert list(contents(".").values()) == [b"mine"]
 
 
 def test_a_second_live_run_in_a_folder_is_refused():
