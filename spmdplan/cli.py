@@ -142,7 +142,9 @@ def export(
     step: Step = None,
 ) -> None:
     """Write a run's checkpoint as a Hugging Face folder."""
-    print(printable(f"Wrote {spmdplan.export(run, dest, dtype=dtype, tokenizer=tokenizer, step=step)}"))
+    path = spmdplan.export(run, dest, dtype=dtype, tokenizer=tokenizer, step=step)
+    lacking = ", with no tokenizer: the run read bytes, or token ids, whose tokenizer --tokenizer names"
+    print(printable(f"Wrote {path}" + lacking * (not (path / "tokenizer.json").exists())))
 
 
 @app.command()
@@ -156,7 +158,7 @@ def tokenize(
 ) -> None:
     """Turn text into Megatron .bin and .idx files."""
     count = spmdplan.tokenize(sources, dest, tokenizer=tokenizer, text_field=text_field)
-    print(printable(f"Wrote {count:,} tokens of {tokenizer}. To train on them, name {dest} as data.path."))
+    print(printable(f"Wrote {count:,} tokens. To train on them, set data.path={dest} and data.tokenizer={tokenizer}"))
 
 
 @app.command()

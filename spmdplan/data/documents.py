@@ -133,7 +133,11 @@ def _parquet(raw: Any, path: Path, field: str | None) -> Iterator[Piece]:
 
     try:
         file = parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
-        kinds = {own.name: "" if "string" in str(own.type) else None for own in file.schema_arrow}
+        # A record of the same shape: lists and structures show that its only text may be no more than a label.
+        kinds = {
+            own.name: [] if pyarrow.types.is_nested(own.type) else "" if "string" in str(own.type) else None
+            for own in file.schema_arrow
+        }
         column = _field_of(kinds, field, str(path))
         rows = (
             row for batch in file.iter_batches(64, columns=[column], use_threads=False) for row in batch.to_pylist()

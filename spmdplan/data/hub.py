@@ -21,7 +21,8 @@ def hub_file(source: str, name: str) -> Path:
         if not (folder := Path(source).expanduser()).is_dir():
             raise InputError(f"{source} is not a folder")
         if not (folder / name).is_file():
-            raise InputError(f"{source} has no {name}")
+            advice = "; it is a run, so `spmdplan export` it first" * (folder / "checkpoints").is_dir()
+            raise InputError(f"{source} has no {name}{advice}")
         return folder / name
     from huggingface_hub import errors, hf_hub_download  # slow to import
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Hardware(BaseModel):
-    """One kind of device. docs/planner.md gives each constant's meaning and source."""
+    """One kind of device. docs/hardware.md gives each constant's meaning."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -86,11 +87,15 @@ def find_hardware(device: str) -> Hardware:
     """The hardware that `cluster.device` names: one of ours, or the user's own file."""
     known = known_hardware()
     name = device.strip().lower().replace("_", "-").replace(" ", "-")
-    for spelling in (name, f"tpu-{name}", name.removesuffix("gb")):
+    for spelling in (name, f"tpu-{name}", name.removesuffix("gb"), re.sub("^nvidia-|-sxm[45]?|-80gb?$", "", name)):
         if spelling in known:
             return known[spelling]
-    if is_hardware_file(Path(device).expanduser()):
-        return _read(Path(device).expanduser())
+    if is_hardware_file(path := Path(device).expanduser()):
+        hardware = _read(path)
+        if hardware.memory_gib is None and hardware.platform != "cpu":
+            raise InputError(f"{path}: memory_gib is required")
+        is_edited_copy = known.get(hardware.name, hardware) != hardware
+        return hardware.model_copy(update={"name": f"{hardware.name} ({path.name})"}) if is_edited_copy else hardware
     raise InputError(f"cluster.device = {device!r} is not known; {suggest(name, ['auto', *known])}")
 
 

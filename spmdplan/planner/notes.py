@@ -58,7 +58,7 @@ def _idle_pins(layout: Layout, pins: Pins) -> Iterator[str]:
     if pins.sequence_parallel and strategy.tp == 1:
         yield "sequence_parallel has no effect, since tp is 1"
     if strategy.pp == 1:
-        if pins.schedule:
+        if pins.schedule and not (pins.schedule == "1f1b" and pins.pp):  # which a saved plan pins in any case
             yield f"schedule = {pins.schedule} has no effect, since pp is 1"
         if strategy.virtual_stages > 1:
             yield f"virtual_stages = {pins.virtual_stages} has no effect, since pp is 1"

@@ -12,6 +12,7 @@ from spmdplan.planner.search import Search
 from spmdplan.planner.space import Space
 
 _MOST_DOUBLINGS = 10
+_MOST_BETWEEN = 4
 _SHORTEST = 128  # a shorter row is no remedy that anyone would take
 
 
@@ -28,22 +29,30 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
         freed = f", with {', '.join(held)} free" if held else ""
         # With the state split perfectly and nothing else in memory, it would take this many.
         least = sum(pricer.whole_state_bytes.values()) / memory["capacity"]
-        for devices in _larger_counts(cluster):
-            larger = Pricer(pricer.graph, Cluster(cluster.hardware, devices), pins.rules)
-            if devices >= least and _fits(larger, _freed(pins, held)):
-                found.append(f"use cluster.devices = {devices}{freed}")
-                break
+        if devices := _least_devices(pricer, _freed(pins, held), least):
+            found.append(f"use cluster.devices = {devices}{freed}")
     if length := _shorter_length(pricer, pins):
         found.append(f"use data.seq_len = {length}")
     needed = memory["peak"] / (1 - memory["reserve"] / memory["capacity"]) / cluster.hardware.pool_fraction
     return [*found, f"use devices with {needed * 1.005 / GIB:.3g} GiB of memory".replace("e+0", "e")]
 
 
-def _larger_counts(cluster: Cluster) -> list[int]:
-    """Steps of a half and a third, in whole nodes once there is more than one."""
-    node = cluster.hardware.devices_per_node
-    counts = {cluster.devices * factor * 2**doublings // 2 for doublings in range(_MOST_DOUBLINGS) for factor in (3, 4)}
-    return sorted(count for count in counts if count > cluster.devices and (count <= node or count % node == 0))
+def _least_devices(pricer: Pricer, pins: Pins, least: float) -> int | None:
+    """In whole nodes once there is more than one. It tries steps of a half and a third, then the nodes between."""
+    cluster, node = pricer.cluster, pricer.cluster.hardware.devices_per_node
+
+    def fits(devices: int) -> bool:
+        return devices >= least and _fits(Pricer(pricer.graph, Cluster(cluster.hardware, devices), pins.rules), pins)
+
+    starts = cluster.devices, node, 2 ** (cluster.devices.bit_length() - 1)
+    counts = {start * factor * 2**n // 2 for start in starts for n in range(_MOST_DOUBLINGS) for factor in (2, 3)}
+    failed = cluster.devices
+    for count in sorted(count for count in counts if count > failed and (count <= node or count % node == 0)):
+        if fits(count):
+            between = range(failed // node * node + node, count, node)
+            return next(filter(fits, between if len(between) <= _MOST_BETWEEN else ()), count)
+        failed = count
+    return None
 
 
 def _shorter_length(pricer: Pricer, pins: Pins) -> int | None:

@@ -10,6 +10,11 @@ from spmdplan.data.cache import cache_folder
 
 def use_compilation_cache() -> None:
     """Keeps to JAX's own setting if the user has made one. A home that cannot be written to means no cache."""
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only the first process would find its program there, and beside a freshly compiled one it deadlocks.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+        return
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
     folder = cache_folder() / "xla"

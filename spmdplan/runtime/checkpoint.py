@@ -138,7 +138,7 @@ class Reader:
     def __init__(self, path: Path) -> None:
         self.path = path
         if not (path / _METADATA).is_file():
-            raise InputError(f"{path} is not a checkpoint")
+            raise InputError(f"{path} is not a checkpoint" + "; move it away" * path.name.isdigit())
         try:
             self.about: dict[str, Any] = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
             version = self.about["format"]

@@ -97,7 +97,11 @@ class Feed:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return open_tokenizer(self._config.tokenizer)
+        try:
+            return open_tokenizer(self._config.tokenizer)
+        except InputError as error:
+            advice = "" if self._data.tokenizer else '; name another, such as "bytes"'
+            raise InputError(f"data.tokenizer: {error}{advice}") from None
 
     @property
     def _weights(self) -> list[float]:

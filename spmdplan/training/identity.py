@@ -38,5 +38,6 @@ def require_same_run(stored: Mapping[str, Any], wanted: Mapping[str, Any], where
             what += f" ({stored[key]}; now {wanted[key]})" * (key == "data.path")
         else:
             what = f"{key} = {shown(wanted.get(key))}, and the run in {where} has {shown(stored[key])}"
-        others = f" ({', '.join(changed[1:])} too)" * (len(changed) > 1)
+        rest = [other for other in changed[1:] if other != "data.path" or not key.startswith("data.")]  # its effect
+        others = f" ({', '.join(rest)} too)" * bool(rest)
         raise InputError(f"{what}{others}; put it back to resume, or start anew with --fresh or another train.out")

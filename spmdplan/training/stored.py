@@ -20,7 +20,7 @@ class StoredRun:
         self.folder = Folder(path)
         if not (steps := self.folder.steps()):
             cause = "has no checkpoint" if path.is_dir() else "is not a folder"
-            raise InputError(f"{path} {cause}; name the folder that was a run's train.out")
+            raise InputError(f"{path} {cause}; name the folder that was a run's train.out, and any step with --step")
         if step is not None and step not in steps:
             raise InputError(f"{path} has no checkpoint of step {step}; use one of {', '.join(map(str, steps))}")
         self.step = step or steps[-1]

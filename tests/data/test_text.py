@@ -43,6 +43,12 @@ def test_records_are_found_by_content_under_any_one_text_field(field):
         assert stream_of(name).opens_document(0, len(BYTES)).sum() == 3
 
 
+def test_a_label_beside_ready_made_ids_is_not_taken_for_the_text():
+    parquet.write_table(pyarrow.table({"source": ["web"], "input_ids": [[1, 2]]}), "a.parquet")
+    with pytest.raises(InputError, match='has no field "text"'):
+        ids_of("a.parquet")
+
+
 def test_tokenize_writes_the_megatron_pair_of_what_the_tokenizer_gives():
     tokenizer, _ = trained_tokenizer(), Path("a.jsonl").write_text(json_lines())
     wanted = [[*tokenizer.encode(text).ids, tokenizer.token_to_id("<|endoftext|>")] for text in TEXTS]

@@ -50,6 +50,7 @@ def test_two_processes_match_one_and_one_resumes_what_they_saved(pins, pair):
     for process in pair(SHARED | {"parallel": PLAIN | pins}):
         ended(process, 0)
     assert curve(lines_of("out"), "step") == [1, 2, 3]
+    assert not Path("cache/spmdplan/xla").exists()  # with which a second start could deadlock
     assert "step 3/3" in Path("host0.out").read_text() and "step" not in Path("host1.out").read_text()
     alone = spmdplan.train(TABLES, {"train.steps": 5, "train.out": "alone"})
     assert curve(spmdplan.train(TABLES, {"train.steps": 5})) == pytest.approx(curve(alone), abs=1e-5)
