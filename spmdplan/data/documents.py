@@ -134,7 +134,7 @@ def _parquet(raw: Any, path: Path, field: str | None) -> Iterator[Piece]:
     try:
         file = parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
         # A record of the same shape: lists and structures show that its only text may be no more than a label.
-        kinds = {
+        kinds: dict[str, Any] = {
             own.name: [] if pyarrow.types.is_nested(own.type) else "" if "string" in str(own.type) else None
             for own in file.schema_arrow
         }
