@@ -159,15 +159,16 @@ def _here(stored: StoredRun, overrides: Overrides) -> Config:
     """A stored run's config, on its own cluster if that is attached, and else on what is."""
     config = stored.config(overrides)
     if any(key.startswith("cluster") for key in overrides or {}):
+        attached_devices(config.cluster)
         return config
     return replace(config, cluster=available_cluster(config.cluster))
 
 
 def _held_out(stored: StoredRun, config: Config) -> list[Stream]:
-    feed, identity = Feed(config), stored.reader.about["identity"]
+    feed, identity = Feed(config, is_trained=True), stored.reader.about["identity"]
     if not (streams := feed.held_out()):
         raise InputError(f"{stored.folder.path} holds no data out; name some with --set data.eval_path=FILE")
-    if feed.has_read_text and config.data.tokenizer is None:
+    if feed.sources.has_read_text and config.data.tokenizer is None:
         raise _unknown_tokenizer(stored)
     if warning := feed.warning():
         print(printable(warning), file=sys.stderr)

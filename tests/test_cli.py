@@ -61,6 +61,7 @@ def test_verify_prints_one_json_document():
     assert result["ok"] and result["worst_gradient_error"] < 1e-5
 
 
+@pytest.mark.slow
 def test_train_is_quiet_on_stderr_and_a_second_start_finds_its_program_cached():
     for _ in range(2):
         done = spmdplan("train", *SMALL, "--fresh", "--set", "train.steps=2", "--unset", "optimizer.min_lr")

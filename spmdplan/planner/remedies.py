@@ -12,7 +12,7 @@ from spmdplan.planner.search import Search
 from spmdplan.planner.space import Space
 
 _MOST_DOUBLINGS = 10
-_MOST_BETWEEN = 4
+_MOST_TRIES, _MOST_BETWEEN = 12, 4  # each is a search
 _SHORTEST = 128  # a shorter row is no remedy that anyone would take
 
 
@@ -47,7 +47,9 @@ def _least_devices(pricer: Pricer, pins: Pins, least: float) -> int | None:
     starts = cluster.devices, node, 2 ** (cluster.devices.bit_length() - 1)
     counts = {start * factor * 2**n // 2 for start in starts for n in range(_MOST_DOUBLINGS) for factor in (2, 3)}
     failed = cluster.devices
-    for count in sorted(count for count in counts if count > failed and (count <= node or count % node == 0)):
+    whole = sorted(count for count in counts if count > failed and (count <= node or count % node == 0))
+    failed = max([failed, *(count for count in whole if count < least)])
+    for count in [count for count in whole if count > failed][:_MOST_TRIES]:
         if fits(count):
             between = range(failed // node * node + node, count, node)
             return next(filter(fits, between if len(between) <= _MOST_BETWEEN else ()), count)

@@ -43,7 +43,7 @@ class Trainer:
             tensorboard_writer()
         self._shapes = {path: own.shape for path, own in objective.shapes.items()}
         feed = Feed(config)
-        self._row, self._tokenizer = feed.rows(), feed.tokenizer()
+        self._row, self._tokenizer = feed.rows(), feed.sources.tokenizer()
         self.summary = " ".join(filter(None, (feed.summary(), feed.warning())))
         digest = self._tokenizer.digest if self._tokenizer else None
         self._identity = identity_of(config, self._first_weights(), digest, feed.fingerprint())

@@ -119,6 +119,6 @@ def test_depth_costs_the_trace_nothing_and_tokens_meet_only_in_attention(family)
 )
 def test_cp_is_refused_for_a_block_that_needs_its_whole_row(after, reason):
     stages, tiny = nn.LANGUAGE_MODEL_STAGES, Tiny("llama")
-    mixing = spmdplan.Stages(stages.layers, stages.embed, lambda w, x, b, k: after(w(x, k)), stages.head)
+    mixing = spmdplan.Stages(stages.layers, stages.embed, lambda w, x, b, k: after(w(x, k, None)), stages.head)
     with pytest.raises(ValueError, match=reason):
         spmdplan.parallelize(tiny.init, mixing.loss, optax.sgd(1), tiny.batch(), stages=mixing, **pinned(cp=2))

@@ -39,7 +39,9 @@ def test_each_remedy_fits_when_it_is_taken():
 
 
 def test_a_budget_gives_days_and_device_hours_for_each_count_compared():
-    plan = spmdplan.plan(preset("llama-3.1-8b", 24, 96, tp=2), tokens="1.5T", compare=[96, 24, 2, 7])
+    plan = spmdplan.plan(
+        preset("llama-3.1-8b", 24, 96, cluster={"memory_gib": 60}, tp=2), tokens="1.5T", compare=[96, 24, 2, 7]
+    )
     document = plan.to_dict()
     seconds = 1.5e12 / (24 * document["tokens_per_second_per_device"])
     assert document["budget"]["days"] == pytest.approx(seconds / 86400, rel=1e-6)

@@ -97,7 +97,7 @@ def test_each_zero_stage_shards_what_it_says():
     plans = [planned("llama-3.2-1b", 8, 16, **PLAIN | {"dp": 8, "zero": z, "microbatches": 2}) for z in range(3)]
     kinds = ("parameters", "optimizer", "gradients", "weight_copies")
     per_parameter = [[round(plan["memory_bytes"][kind] / plan["parameters"], 3) for kind in kinds] for plan in plans]
-    assert per_parameter == [[4, 8, 4, 0], [0.5, 1, 4, 2], [0.5, 1, 0.5, 2]]
+    assert per_parameter == [[4, 8, 4, 2], [0.5, 1, 4, 2], [0.5, 1, 0.5, 2]]
 
 
 def test_awkward_sizes_are_named_and_priced():

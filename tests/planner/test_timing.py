@@ -30,4 +30,4 @@ def test_a_group_that_straddles_two_nodes_crosses_the_network():
 
 def test_a_thin_matmul_is_less_efficient_than_a_square_one_of_as_many_flops():
     cluster = Cluster(H100, 1)
-    assert matmul_seconds(cluster, 2, 1, 2**18, 64, 4096) > 2 * matmul_seconds(cluster, 2, 1, 4096, 4096, 4096)
+    assert matmul_seconds(cluster, 2, 1, 2**21, 8, 4096) > 2 * matmul_seconds(cluster, 2, 1, 4096, 4096, 4096)

@@ -10,7 +10,7 @@ from spmdplan.report.units import printable
 def test_progress_shows_loss_pace_and_time_left_and_draws_only_on_a_terminal(terminal, capsys, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
-    with progress(10, 1000) as show:
+    with progress(0, 10, 1000) as show:
         show({"step": 1, "loss": 2.5, "step_seconds": 0.5})
     printed = capsys.readouterr().out
     assert "loss 2.5000  2,000 tokens/s  4.50 s left" in printed

@@ -38,13 +38,9 @@ def pair():
         process.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "pins",
-    [
-        {"fsdp": 4},
-        pytest.param({"pp": 2, "tp": 2, "virtual_stages": 2, "microbatches": 2}, marks=pytest.mark.slow),
-    ],
-    ids=["fsdp", "pp"],
+    "pins", [{"fsdp": 4}, {"pp": 2, "tp": 2, "virtual_stages": 2, "microbatches": 2}], ids=["fsdp", "pp"]
 )
 def test_two_processes_match_one_and_one_resumes_what_they_saved(pins, pair):
     for process in pair(SHARED | {"parallel": PLAIN | pins}):

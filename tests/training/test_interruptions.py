@@ -10,6 +10,8 @@ import spmdplan
 from support.runs import curve, ended, has_steps, lines_of, saved_steps, start, wait_for
 from support.tiny import config
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = config(train={"steps": 10**6}, optimizer={"decay": "constant", "lr": 0.01})
 
 
@@ -29,7 +31,6 @@ def test_sigterm_saves_the_last_step_and_exits_75():
     assert_resumes_as_if_never_stopped()
 
 
-@pytest.mark.slow
 def test_sigkill_in_the_middle_of_a_save_loses_nothing_that_was_saved():
     newest = 0
     for _ in range(3):
@@ -43,7 +44,6 @@ def test_sigkill_in_the_middle_of_a_save_loses_nothing_that_was_saved():
     assert_resumes_as_if_never_stopped()
 
 
-@pytest.mark.slow
 def test_a_disk_that_takes_no_more_is_reported_and_leaves_the_last_good_step():
     spmdplan.train(ENDLESS, {"train.steps": 2})
     process = start(ENDLESS, "--set", "train.save_every=2", "--set", "train.keep=1")

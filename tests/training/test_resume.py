@@ -55,7 +55,7 @@ def test_on_the_same_layout_a_resumed_run_is_identical_to_the_bit(whole, moved):
     [
         on(1),
         pytest.param(on(3, fsdp=3), marks=pytest.mark.slow),
-        on(6, tp=2, pp=3, virtual_stages=3, microbatches=3),
+        pytest.param(on(6, tp=2, pp=3, virtual_stages=3, microbatches=3), marks=pytest.mark.slow),
     ],
     ids=["1", "3", "6"],
 )

@@ -47,8 +47,8 @@ def one_device(tmp_path_factory):
         ("dp2-tp2", {"abs": 1e-5}, 1e-5),
         ("dp2-tp2-pp2", {"abs": 1e-5}, 1e-5),
         ("dp2-tp2-pp2-bf16", {"rel": 2**-9}, 4 * 2**-9),
-        ("dp2-tp2-pp2-fp16", {"rel": 2**-12}, 4 * 2**-12),
-        ("dp2-tp2-pp2-op-by-op", {"abs": 1e-5}, 1e-5),
+        pytest.param("dp2-tp2-pp2-fp16", {"rel": 2**-12}, 4 * 2**-12, marks=pytest.mark.slow),
+        pytest.param("dp2-tp2-pp2-op-by-op", {"abs": 1e-5}, 1e-5, marks=pytest.mark.slow),
     ],
 )
 def test_a_shipped_layout_follows_the_curve_of_one_device(name, loss_tolerance, norm_share, one_device):
@@ -68,7 +68,7 @@ def test_op_by_op_the_model_sees_values_and_padded_sizes_give_the_jitted_result(
         return rotate(x, *rest)
 
     monkeypatch.setattr(spmdplan.nn, "rotate", watched)
-    assert curve(spmdplan.train(tables, {"train.jit": False})) == pytest.approx(curve(jitted), abs=1e-5)
+    assert curve(spmdplan.train(tables, {"train.jit": False}, fresh=True)) == pytest.approx(curve(jitted), abs=1e-5)
     assert seen[-1]
 
 

@@ -1,0 +1,104 @@
+"""Opens the files of a config as streams of one tokenizer's ids."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from spmdplan.config.load import Config
+from spmdplan.data.encoder import Encoder
+from spmdplan.data.formats import expand, open_tokens
+from spmdplan.data.hub import optional_file
+from spmdplan.data.mapped import TokenFile
+from spmdplan.data.origin import note_of, origin_of
+from spmdplan.data.stream import Stream
+from spmdplan.data.tokenizer import Tokenizer, open_tokenizer
+from spmdplan.errors import InputError
+from spmdplan.report.progress import tokenizing
+
+_PROBED = 4096  # ids at a file's start, which show whether it holds bytes
+
+
+class Sources:
+    def __init__(self, config: Config, trusts_tokenizer: bool) -> None:
+        """A trusted tokenizer may have added tokens beyond the vocabulary. Each id is checked in any case."""
+        self._config, self._trusts_tokenizer = config, trusts_tokenizer
+        self._is_named = bool(config.data.tokenizer or config.model.pretrained)
+        self._token_files: dict[Path, TokenFile] = {}
+        self.has_read_text = False
+
+    def builtin(self) -> Stream:
+        return Stream([self._encoder().builtin()], self._config.model.sizes.vocab)
+
+    def stream(self, patterns: Sequence[str], key: str) -> Stream:
+        files: list[TokenFile] = []
+        for pattern in patterns:
+            opened = {path: open_tokens(path) for path in expand(pattern)}
+            tokens = {path: file for path, file in opened.items() if file}
+            texts = [path for path in opened if path not in tokens]
+            if tokens and texts:  # most likely notes beside token files
+                raise InputError(f"{key}: {pattern} mixes text ({texts[0]}) with token ids ({min(tokens)}); use a glob")
+            self._token_files |= tokens
+            files += tokens.values() or [self._encoder().cached(texts)]
+        self._require_one_tokenizer()
+        return Stream(files, self._config.model.sizes.vocab, self._end_id(files))
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The one that made what has been opened, if that is known. Small ids are taken for bytes."""
+        if self.has_read_text or self._config.data.tokenizer:
+            is_known = True
+        elif pretrained := self._config.model.pretrained:
+            is_known = optional_file(pretrained, "tokenizer.json") is not None
+        else:
+            is_known = bool(self._token_files) and self._beyond_bytes() is None
+        return self._tokenizer if is_known else None
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        try:
+            return open_tokenizer(self._config.tokenizer)
+        except InputError as error:
+            advice = "" if self._config.data.tokenizer else '; name another, such as "bytes"'
+            raise InputError(f"data.tokenizer: {error}{advice}") from None
+
+    def _encoder(self) -> Encoder:
+        config, tokenizer = self._config, self._tokenizer
+        if tokenizer.size > config.model.sizes.vocab and not self._trusts_tokenizer:
+            raise InputError(
+                f"model.vocab = {config.model.sizes.vocab} is too small for data.tokenizer = {config.tokenizer!r}; "
+                f"use at least {tokenizer.size}"
+            )
+        self.has_read_text = True
+        return Encoder(tokenizer, config.data.text_field, tokenizing)
+
+    def _end_id(self, files: Sequence[TokenFile]) -> int | None:
+        data, bare = self._config.data, [file for file in files if file.documents is None]
+        if data.end_id is not None or not (data.mask_documents and bare):
+            return data.end_id
+        if (tokenizer := self.tokenizer()) and tokenizer.end is not None:
+            return tokenizer.end
+        raise InputError(
+            f"data.mask_documents: {bare[0].name} does not record its documents; "
+            "set data.end_id to the id that ends each"
+        )
+
+    def _beyond_bytes(self) -> Path | None:
+        return next((path for path, file in self._token_files.items() if (file.ids[:_PROBED] > 255).any()), None)
+
+    def _require_one_tokenizer(self) -> None:
+        if self.has_read_text and not self._is_named and (wide := self._beyond_bytes()):
+            raise InputError(
+                f"{wide} holds a tokenizer's ids, and the text beside it would be read as bytes; "
+                "name that tokenizer as data.tokenizer"
+            )
+        origins = {path: origin for path in self._token_files if (origin := origin_of(path))}
+        if not (first := next(iter(origins.values()), None)):
+            return
+        name, wanted = first.tokenizer, first.vocabulary
+        if (self._is_named or self.has_read_text) and (tokenizer := self.tokenizer()):
+            name, wanted = self._config.tokenizer, tokenizer.vocabulary
+        for path, origin in origins.items():
+            if origin.vocabulary != wanted:
+                raise InputError(
+                    f"{path} was tokenized as {origin.tokenizer}, and this run's tokenizer is {name}; "
+                    f"tokenize it again with --tokenizer, or if the two agree, remove {note_of(path)}"
+                )
