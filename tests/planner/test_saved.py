@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import spmdplan
+import spmdplan.job
 from support.tiny import config
 
 TABLES = config(model={"layers": 2}, cluster={"devices": 4, "devices_per_node": 2}, train={"steps": 1})
