@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from spmdplan.api import Overrides, PathLike, job_of
 from spmdplan.config.cluster import attached_devices, available_cluster
 from spmdplan.config.load import Config, Source, load, naming
@@ -185,5 +183,5 @@ def _unknown_tokenizer(stored: StoredRun) -> InputError:
 
 
 def _say(text: str) -> None:
-    if jax.process_index() == 0:
+    if hosts.is_first():
         print(printable(text), flush=True)

@@ -44,15 +44,9 @@ def read(tokens: Path, index: Path) -> TokenFile:
     offsets = Mapped(index, "<i8", _HEADER.size + 4 * sequences, sequences)
     firsts = Mapped(index, "<i8", _HEADER.size + 12 * sequences, boundaries)
     for end in (slice(0, _CHECKED), slice(-_CHECKED, None)):
-        is_packed = (np.diff(offsets[end]) == width * lengths[end][:-1].astype(np.int64)).all() and not offsets[
-            :1
-        ].any()
-        if (
-            not is_packed
-            or (np.diff(firsts[end]) < 0).any()
-            or (firsts[end] > sequences).any()
-            or (firsts[end] < 0).any()
-        ):
+        starts, sizes, documents = offsets[end], width * lengths[end].astype(np.int64), firsts[end]
+        is_packed = (np.diff(starts) == sizes[:-1]).all() and not offsets[:1].any()
+        if not is_packed or (np.diff(documents) < 0).any() or (documents > sequences).any() or (documents < 0).any():
             raise InputError(f"{index} is damaged: its sequences do not follow one another")
     described = int(offsets[-1]) + width * int(lengths[-1]) if sequences else 0
     if (found := tokens.stat().st_size) != described:

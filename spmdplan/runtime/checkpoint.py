@@ -109,20 +109,19 @@ def save_over(path: Path, arrays: Mapping[str, jax.Array], stacked: set[str]) ->
             shutil.rmtree(new, ignore_errors=True)
 
     def swap() -> None:
-        if hosts.is_first():
-            if path.exists():
-                path.rename(old)
-            new.rename(path)
-            for entry in old.iterdir() if old.exists() else ():  # what the user has put there
-                if not (path / entry.name).exists() and not entry.name.startswith("ocdbt."):
-                    entry.rename(path / entry.name)
-            shutil.rmtree(old, ignore_errors=True)
+        if path.exists():
+            path.rename(old)
+        new.rename(path)
+        for entry in old.iterdir() if old.exists() else ():  # what the user has put there
+            if not (path / entry.name).exists() and not entry.name.startswith("ocdbt."):
+                entry.rename(path / entry.name)
+        shutil.rmtree(old, ignore_errors=True)
 
     hosts.together(prepare)
     writer = Writer()
     writer.start(new, arrays, stacked, {})
     writer.wait()
-    hosts.together(swap)
+    hosts.on_first(swap)
 
 
 def _is_ours(path: Path) -> bool:

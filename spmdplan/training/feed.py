@@ -91,12 +91,14 @@ class Feed:
 
     def _overlap(self) -> dict[Path, bool]:
         """The held-out files that are trained on too, and whether `data.path` names each by itself."""
+        if not self._data.eval_path:
+            return {}
         trained_on: dict[Path, bool] = {}
         for pattern in (pattern for source in self._data.path or () for pattern in source.path):
             with suppress(InputError):  # to evaluate, the training data need not be at hand
                 paths = expand(pattern)
                 trained_on |= {path.resolve(): len(paths) == 1 for path in paths}
-        held = _files(self._data.eval_path or ())
+        held = _files(self._data.eval_path)
         return {path: trained_on[path.resolve()] for path in held if path.resolve() in trained_on}
 
 
