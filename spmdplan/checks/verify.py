@@ -11,7 +11,7 @@ import numpy as np
 from spmdplan.checks.result import Result
 from spmdplan.layout.layout import Layout
 from spmdplan.nn.form import is_key
-from spmdplan.nn.objective import Objective, Weights, as_weighted
+from spmdplan.nn.objective import Extras, Objective, Weights, as_weighted
 from spmdplan.report.verification import verification_text
 from spmdplan.runtime.step import Program
 
@@ -63,10 +63,10 @@ def _fails_only_near_zero(gradients: Mapping[str, Any], reference: Mapping[str, 
 def verify_program(objective: Objective, layout: Layout, program: Program, batch: Any) -> Verification:
     """The reference shares no kernel, constraint or schedule with the program: it is `jax.grad` of the loss."""
 
-    def mean_loss(weights: Weights, carried: Weights, batch: Any, key: jax.Array) -> tuple[jax.Array, Weights]:
+    def mean_loss(weights: Weights, carried: Weights, batch: Any, key: jax.Array) -> tuple[jax.Array, Extras]:
         result, extras = objective.whole(weights, carried, batch, key)
         loss = as_weighted(result)
-        return loss.sum / loss.weight, extras.updated
+        return loss.sum / loss.weight, extras
 
     with jax.default_device(program.mesh.devices.flat[0]), jax.default_matmul_precision("highest"):
         weights, carried = jax.jit(objective.initial)(jax.random.key(0))
@@ -76,8 +76,8 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
         )
         points = _trial_points(jax.device_get(weights))
         first = next(points)
-        (true_loss, true_state), reference = plain(first, *rest)
-        loss, gradients, state = program.gradients(first, *rest)
+        (true_loss, true_extras), reference = plain(first, *rest)
+        loss, gradients, extras = program.gradients(first, *rest)
         sums = [
             {path: np.asarray(own[path], np.float64) for path in objective.trained} for own in (gradients, reference)
         ]
@@ -87,13 +87,16 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
             for total, own in zip(sums, (program.gradients(near, *rest)[1], plain(near, *rest)[1])):
                 total |= {path: x + np.asarray(own[path]) for path, x in total.items()}
     errors = gradient_errors(*sums)
-    state_errors = gradient_errors(*map(_raw, (state, true_state)))
+    state_errors = gradient_errors(*map(_raw, (extras.updated, true_extras.updated)))
+    aux_errors = _aux_errors(extras.aux, true_extras.aux)
     worst = float(np.max(list(errors.values())))  # unlike the built-in, it does not drop a NaN
     loss_error = abs(float(loss) - float(true_loss)) / max(abs(float(true_loss)), 1.0)
     return Verification(
         {
             "format": FORMAT,
-            "ok": all(error <= TOLERANCE for error in (worst, loss_error, *state_errors.values())),
+            "ok": all(
+                error <= TOLERANCE for error in (worst, loss_error, *state_errors.values(), *aux_errors.values())
+            ),
             "worst_gradient_error": _finite(worst),
             "loss_error": _finite(loss_error),
             "tolerance": TOLERANCE,
@@ -104,8 +107,26 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
             "near_zero": _near_zero(sums[1]),
             "points": count,
             "state_errors": {path: _finite(error) for path, error in state_errors.items()},
+            "aux_errors": {path: _finite(error) for path, error in aux_errors.items()},
         }
     )
+
+
+def _aux_errors(aux: Any, reference: Any) -> dict[str, float]:
+    """Each leaf's `|a - r| / max(|r|, 1)`, as for the loss. Entries that are not finite must be so on both sides."""
+
+    def by_path(tree: Any) -> dict[str, np.ndarray]:
+        leaves = {f"aux{jax.tree_util.keystr(path)}": x for path, x in jax.tree.leaves_with_path(tree)}
+        return {path: np.asarray(x, np.complex128) for path, x in _raw(leaves).items()}
+
+    def error(found: np.ndarray, wanted: np.ndarray) -> float:
+        finite = np.isfinite(wanted)
+        if found.shape != wanted.shape or not np.array_equal(np.isfinite(found), finite):
+            return math.inf
+        return float(np.linalg.norm(found[finite] - wanted[finite]) / np.maximum(np.linalg.norm(wanted[finite]), 1))
+
+    found = by_path(aux)
+    return {path: error(found[path], wanted) for path, wanted in by_path(reference).items()}
 
 
 def _raw(state: Weights) -> dict[str, Any]:

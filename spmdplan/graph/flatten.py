@@ -1,15 +1,14 @@
 """From a jaxpr, with its nested calls and loops, to one list of operations."""
 
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import Literal
 
 from spmdplan.graph.ops import Kind, Labels, Op, Tensor
-from spmdplan.graph.primitives import describe
+from spmdplan.graph.primitives import Params, describe
 from spmdplan.nn.form import is_key
 from spmdplan.nn.jaxprs import body_key, opened
 
@@ -23,7 +22,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
     constants, jaxpr = getattr(jaxpr, "consts", ()), opened(jaxpr)
     tensors = {var: tensor_of(var.aval) for var in jaxpr.constvars} | dict(zip(jaxpr.invars, inputs, strict=True))
     for var, constant in zip(jaxpr.constvars, constants):
-        tensors[var].digest = _digest(constant)
+        tensors[var].constant = constant
 
     def read(atom: Any) -> Tensor:
         if not isinstance(atom, Literal):
@@ -32,7 +31,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
         if not tensor.shape and np.asarray(atom.val).dtype.kind in "biuf":
             tensor.value = float(atom.val)
         else:
-            tensor.digest = _digest(atom.val)
+            tensor.constant = atom.val
         return tensor
 
     for equation in jaxpr.eqns:
@@ -40,7 +39,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
         arguments = [read(atom) for atom in equation.invars]
         results = [tensor_of(var.aval) for var in equation.outvars]
         if name == "scan":
-            _scan(params["jaxpr"], params["length"], arguments, results, ops, count)
+            _scan(params, arguments, results, ops, count)
         elif key := body_key(equation):
             results = flatten(params[key], arguments, ops, count)
         elif name == "cond":  # priced as if every branch ran
@@ -48,33 +47,42 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
             ops += [_join("cond", "map", [arguments[0], *ins], out, count) for out, *ins in zip(results, *branches)]
         else:
             ops.append(describe(name, params, arguments, results, count))
-            if name == "convert_element_type" or ops[-1].kind == "view":
+            if _keeps_value(ops[-1]):
                 results[0].value = arguments[0].value
         tensors.update(zip(equation.outvars, results))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _digest(constant: Any) -> int | None:
-    return None if isinstance(constant, jax.Array) else zlib.crc32(np.asarray(constant).tobytes())
+def _keeps_value(op: Op) -> bool:
+    """Whether a literal comes out of it as the number that went in. A marked one may stand for any value."""
+    if op.primitive != "convert_element_type":
+        return op.kind == "view" and not op.mark
+    value, dtype = op.inputs[0].value, op.outputs[0].dtype
+    return value is not None and ("float" in dtype or ("int" in dtype and value.is_integer()))
 
 
-def _scan(body: Any, length: int, arguments: list[Tensor], results: list[Tensor], ops: list[Op], count: int) -> None:
-    """What is sliced, carried and stacked is told by rank, since the parameters that say so differ by version."""
-    inputs, fixed = [], []
-    for argument, var in zip(arguments, opened(body).invars, strict=True):
-        if len(argument.shape) == len(var.aval.shape):
-            fixed.append(argument)
-            inputs.append(argument)
-        else:
-            inputs.append(tensor_of(var.aval))
-            ops.append(_join("slice_of_stack", "map", [argument], inputs[-1], count * length))
-    outputs = flatten(body, inputs, ops, count * length)
-    carried = [(output, result) for output, result in zip(outputs, results) if output.shape == result.shape]
-    for first, (output, result) in zip(fixed[len(fixed) - len(carried) :], carried):
-        ops.append(_join("carry", "view", [output, first], result, count))
-    for output, result in zip(outputs, results):
-        if output.shape != result.shape:
-            ops.append(_join("stack_of_slices", "move", [output], result, count))
+def _scan(params: Params, arguments: list[Tensor], results: list[Tensor], ops: list[Op], count: int) -> None:
+    """What is sliced, carried and stacked is told by rank, since the parameters that say so differ by version.
+
+    The body reads a carry as a tensor of its own, which stands for the first value and for all later ones.
+    """
+    body, rounds, order = opened(params["jaxpr"]), count * params["length"], {"reverse": params["reverse"]}
+    carries = sum(var.aval.shape == result.shape for var, result in zip(body.outvars, results))
+    whole = [at for at, var in enumerate(body.invars) if len(var.aval.shape) == len(arguments[at].shape)]
+    carried = whole[len(whole) - carries :]
+    inputs = list(arguments)
+    for at, var in enumerate(body.invars):
+        if at in carried:
+            inputs[at] = tensor_of(var.aval)
+            ops.append(_join("first_carry", "view", [arguments[at]], inputs[at], count))
+        elif at not in whole:
+            inputs[at] = tensor_of(var.aval)
+            ops.append(replace(_join("slice_of_stack", "map", [arguments[at]], inputs[at], rounds), params=order))
+    outputs = flatten(params["jaxpr"], inputs, ops, rounds)
+    for at, output, result in zip(carried, outputs, results):
+        ops.append(_join("carry", "view", [output, inputs[at]], result, count))
+    for output, result in zip(outputs[carries:], results[carries:]):
+        ops.append(replace(_join("stack_of_slices", "move", [output], result, count), params=order))
 
 
 def _join(primitive: str, kind: Kind, inputs: list[Tensor], output: Tensor, count: int) -> Op:
@@ -99,3 +107,24 @@ def needed(ops: Sequence[Op], outputs: Iterable[Tensor]) -> list[Op]:
                 live.update(op.inputs)
         if len(live) == known:
             return kept[::-1]
+
+
+def downstream(ops: Sequence[Op], sources: Iterable[Tensor]) -> set[Tensor]:
+    """The sources, and all that depends on them. What a loop carries on comes back to its body."""
+    reached, known = set(sources), 0
+    while known < len(reached):
+        known = len(reached)
+        for op in ops:
+            if reached.intersection(op.inputs):
+                reached.update(op.outputs)
+                reached.update(op.inputs[1:] if op.primitive == "carry" else ())
+    return reached
+
+
+def without_barriers(ops: Iterable[Op]) -> Iterator[Op]:
+    """An optimization barrier hands on each operand by itself, so it becomes a copy of each."""
+    for op in ops:
+        if op.primitive == "optimization_barrier":
+            yield from (describe("copy", {}, [given], [made], op.count) for given, made in zip(op.inputs, op.outputs))
+        else:
+            yield op

@@ -3,8 +3,10 @@
 Autodiff's is. A custom derivative need not be: it may clip, or add a term. All that is in doubt counts as such.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Iterable
 
+from spmdplan.graph.flatten import downstream, without_barriers
 from spmdplan.graph.ops import Op, Segment, Tensor
 
 _SUMS = """
@@ -21,64 +23,67 @@ _TERMS = {
     "dynamic_update_slice": slice(2),
 }
 _EXACT_ENOUGH = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
+_COUNTS = ("int32", "int64", "uint32", "uint64")
 
 
 def flowing(segment: Segment) -> set[Tensor]:
-    """The tensors that the gradient reaches. A loop's body reads its first carry, which stands for all later ones."""
-    reached, known = {segment.seed}, 0
-    while known < len(reached):
-        known = len(reached)
-        for op in segment.backward:
-            if op.primitive == "optimization_barrier":
-                reached.update(result for given, result in zip(op.inputs, op.outputs) if given in reached)
-            elif reached.intersection(op.inputs):
-                reached.update(op.outputs)
-                reached.update(op.inputs[1:] if op.primitive == "carry" else ())
-    return reached
+    """The tensors that the gradient reaches."""
+    return downstream(list(without_barriers(segment.backward)), [segment.seed])
 
 
 def nonlinearity(segment: Segment) -> str | None:
     """The first place where it is not seen to be linear."""
     reached = flowing(segment)
-    starts = {op.inputs[1] for op in segment.ops if op.primitive == "carry"}
-    zeros = _zeros(segment.ops, starts | reached)
-    linear = reached | (zeros - starts)
+    carries = {op.inputs[1] for op in segment.ops if op.primitive == "carry"}
+    zeros = zeros_of(segment.ops, carries | reached)
+    linear = reached | (zeros - carries)
     made = {segment.seed, *zeros}  # what is linear before any loop has fed it back
-    for op in segment.backward:
-        if op.primitive == "optimization_barrier":
-            made.update(result for given, result in zip(op.inputs, op.outputs) if given in made)
-        elif gradients := [tensor for tensor in op.inputs if tensor in reached]:
-            if _is_product(op):
-                is_linear = len(gradients) == 1 or op.kernel is not None
-            else:
-                terms = _terms(op)
-                is_linear = bool(terms) and len(gradients) == sum(tensor in reached for tensor in terms)
-                known = made if op.primitive == "carry" else linear
-                is_linear &= all(tensor in known or tensor.value == 0 for tensor in terms)
-            if not is_linear or op.outputs[0].dtype not in _EXACT_ENOUGH:
+    for op in without_barriers(segment.backward):
+        if reached.intersection(op.inputs):
+            known = made if op.primitive == "carry" else linear
+            adds_nothing = all(tensor in known or tensor.value == 0 for tensor in _terms(op))
+            if not (op.kernel or (is_linear_in(op, reached) and adds_nothing)) or op.outputs[0].dtype in _COUNTS:
                 return op.primitive
             made.update(op.outputs)
     results = [*segment.gradients.items(), *(("the stream", tensor) for tensor in segment.streams[-1:])]
     return next((f"the gradient of {name}" for name, t in results if t not in made and t.value != 0), None)
 
 
-def _is_product(op: Op) -> bool:
-    return op.primitive == "mul" or op.kind in ("matmul", "kernel")
+def is_linear_in(op: Op, tensors: Collection[Tensor]) -> bool:
+    """Whether it only scales, moves and adds up those of its inputs that are among the tensors."""
+    count = sum(tensor in tensors for tensor in op.inputs)
+    allowed = 1 if _is_product(op) else sum(tensor in tensors for tensor in _terms(op))
+    return count == allowed and not rounds_coarsely(op)
 
 
-def _terms(op: Op) -> list[Tensor]:
-    return op.inputs if op.kind == "view" else op.inputs[_TERMS.get(op.primitive, slice(0))]
+def rounds_coarsely(op: Op) -> bool:
+    """Whether it rounds by more than a 16-bit float does, so that scaling its input changes more than the scale."""
+    if op.primitive == "reduce_precision":
+        return op.params["exponent_bits"] < 5 or op.params["mantissa_bits"] < 7
+    if op.outputs[0].dtype in _COUNTS:
+        return op.primitive == "div" or any(tensor.dtype not in _COUNTS for tensor in op.inputs)
+    return op.outputs[0].dtype not in _EXACT_ENOUGH
 
 
-def _zeros(ops: Sequence[Op], changing: set[Tensor]) -> set[Tensor]:
+def zeros_of(ops: Iterable[Op], changing: Collection[Tensor]) -> set[Tensor]:
     """The tensors that are made as zeros. Those that are `changing` may not stay so."""
     zeros = set[Tensor]()
 
     def is_zero(tensor: Tensor) -> bool:
         return (tensor in zeros or tensor.value == 0) and tensor not in changing
 
-    for op in ops:
+    for op in without_barriers(ops):
         terms = _terms(op)
-        if any(map(is_zero, op.inputs)) if _is_product(op) and not op.kernel else terms and all(map(is_zero, terms)):
+        if any(map(is_zero, op.inputs)) if _is_product(op) else terms and all(map(is_zero, terms)):
             zeros.update(op.outputs)
     return zeros
+
+
+def _is_product(op: Op) -> bool:
+    return op.primitive == "mul" or op.kind == "matmul"
+
+
+def _terms(op: Op) -> list[Tensor]:
+    if (filling := op.params.get("fill_value")) and not math.isnan(filling):  # what a gather adds out of bounds
+        return []
+    return op.inputs if op.kind == "view" else op.inputs[_TERMS.get(op.primitive, slice(0))]

@@ -1,10 +1,10 @@
 """A traced program as flat lists of operations, each of which relates its tensors' dimensions as einsum does."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from spmdplan.layout.rules import Names, Shape
 from spmdplan.nn.declared import Kernel
@@ -22,7 +22,7 @@ class Tensor:
     itemsize: int
     names: Names = ()  # filled in by completion; a dimension of size 1 has none
     value: float | None = None  # of a literal
-    digest: int | None = None  # of the contents of a constant array on the host
+    constant: Any = None  # the array, if it is one that the program holds
 
 
 @dataclass(eq=False)
@@ -44,6 +44,7 @@ class Op:
     kernel: Kernel | None = None
     mark: str = ""  # the text of a `checkpoint_name`
     understood: bool = True
+    params: Mapping[str, Any] = field(default_factory=dict)  # the primitive's own
 
     @property
     def title(self) -> str:
@@ -88,7 +89,7 @@ class Segment:
     name: str
     forward: list[Op]
     backward: list[Op]
-    weights: dict[str, Tensor]  # those that it reads; of a stack, one layer's
+    weights: dict[str, Tensor]  # those that it reads or gives a gradient; of a stack, one layer's
     gradients: dict[str, Tensor]
     batch: list[Tensor]
     keys: list[Tensor]

@@ -19,6 +19,7 @@ _MAPS = """
     square sub tan tanh xor clz population_count eq_to le_to lt_to real imag conj complex igamma igammac polygamma zeta
     empty empty2 bessel_i0e bessel_i1e threefry2x32
 """
+ELEMENTWISE = frozenset(_MAPS.split())
 _RULES: dict[str, tuple[Kind, Rule]] = {}
 _UNKNOWN: tuple[Kind, None] = "move", None
 
@@ -27,7 +28,7 @@ def describe(primitive: str, params: Params, inputs: list[Tensor], outputs: list
     """An operation that is not known needs all its tensors whole: that is always right, and never cheap."""
     kind, rule = _RULES.get(primitive, _UNKNOWN)
     labels: list[Labels] = [(None,) * len(tensor.shape) for tensor in inputs + outputs]
-    op = Op(primitive, kind, inputs, outputs, labels, count=count, understood=rule is not None)
+    op = Op(primitive, kind, inputs, outputs, labels, count=count, understood=rule is not None, params=params)
     if rule is not None:
         rule(op, params)
     return op

@@ -12,9 +12,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.errors import InputError
 from spmdplan.graph.complete import Classes
+from spmdplan.graph.cuts import Cuts
 from spmdplan.graph.flatten import flatten, needed, tensor_of
-from spmdplan.graph.independence import Coupling, check_alike, check_apart, check_one_row
+from spmdplan.graph.linearity import zeros_of
 from spmdplan.graph.ops import Op, Segment, Tensor
+from spmdplan.graph.outline import Parts
 from spmdplan.layout.layout import Remat
 from spmdplan.layout.rules import BATCH, LENGTH
 from spmdplan.nn.axes import NAMES_MARK, Planning, use_mode
@@ -32,8 +34,7 @@ Part = Callable[[Weights, Any, Any, Any], Any]  # of the weights, the stream, th
 class Graph:
     """The whole batch's program. A block is traced once for each remat policy, so depth costs nothing."""
 
-    def __init__(self, objective: Objective, platform: str, remat: Remat = "none", backward: bool = True) -> None:
-        self._has_backward = backward
+    def __init__(self, objective: Objective, platform: str, remat: Remat = "none") -> None:
         self.objective, self.platform, self._first_remat = objective, platform, remat
         self._classes = Classes()
         self.parameters = {path: tensor_of(shape) for path, shape in objective.shapes.items()}
@@ -47,7 +48,6 @@ class Graph:
 
         self._outer = {path: shape for path, shape in objective.shapes.items() if path not in objective.stacked}
         self._blocks: dict[Remat, Segment] = {}
-        self._couplings: dict[str, str | None] = {}
         self._keys: Any  # with no stages: the key, and the arrays that are carried
         self._stream: jax.ShapeDtypeStruct | None = None
         self.stream: Tensor | None = None
@@ -68,6 +68,7 @@ class Graph:
         self._classes.finish()
         # Enough for all questions about the forward pass, which no remat policy changes.
         self.segments = [segment for segment in (self.embed, self._blocks.get(remat), self.head) if segment]
+        self.cuts = Cuts(objective, self.segments, self._segments_of_part)
         self._refuse_hidden_state()
 
     def block(self, remat: Remat) -> Segment:
@@ -115,26 +116,20 @@ class Graph:
         read = {tensor for op in block.forward for tensor in op.inputs}
         return tuple(jax.tree_util.keystr(path, simple=True) for (path, _), t in zip(leaves, block.batch) if t in read)
 
-    def resized(self, name: str, change: Callable[[int], int], backward: bool = True) -> "Graph | None":
-        """The same model on a batch with another size of one dimension, if it takes that."""
+    def resized(self, size: Callable[[str | None, int], int]) -> "Graph | None":
+        """The same model on another batch, if it takes that. `size` is given each dimension's name and old size."""
         leaves = (
-            jax.ShapeDtypeStruct([change(n) if own == name else n for n, own in zip(t.shape, t.names)], t.dtype)
-            for t in self.batch
+            jax.ShapeDtypeStruct(list(map(size, tensor.names, tensor.shape)), leaf.dtype)
+            for tensor, leaf in zip(self.batch, jax.tree.leaves(self.objective.batch))
         )
         try:
-            return Graph(self.objective.with_batch(leaves), self.platform, self._first_remat, backward)
+            return Graph(self.objective.with_batch(leaves), self.platform, self._first_remat)
         except Exception:  # whatever the user's model raises
             return None
 
-    def coupling(self, name: str) -> str | None:
-        """Why the entries of a dimension of the batch cannot be differentiated apart; None if they can."""
-        if name not in self._couplings:
-            try:
-                self._check_independent(name)
-                self._couplings[name] = None
-            except Coupling as reason:
-                self._couplings[name] = str(reason)
-        return self._couplings[name]
+    def _segments_of_part(self, parts: Parts) -> list[Segment] | None:
+        part = self.resized(lambda name, size: size // parts.get(name or "", 1))
+        return part.segments if part else None
 
     @cached_property
     def compute_dtypes(self) -> dict[str, tuple[str, int]]:
@@ -162,25 +157,6 @@ class Graph:
     def convolutions(self) -> list[Op]:
         return [op for segment in self.segments for op in segment.ops if op.primitive == "conv_general_dilated"]
 
-    def _check_independent(self, name: str) -> None:
-        if not any(name in tensor.names for tensor in self.batch):
-            raise Coupling(f"no dimension of the batch with more than one entry is named {name}")
-        if self.objective.updated:
-            raise Coupling(f"the loss updates {self.objective.updated[0]}")
-        if self.head.aux and name != BATCH:
-            raise Coupling("the loss returns aux")
-        if self.stream is None and any(self.head.keys[0] in op.inputs for op in self.head.forward):
-            raise Coupling("the loss draws random numbers for the batch as a whole")
-        check_apart(self.segments, name)
-        # Smaller where it can be, as the parts will be.
-        other = self.resized(name, lambda size: size // 2 if size % 2 == 0 and size > 2 else 2 * size, backward=False)
-        if other is None:
-            raise Coupling(f"the model takes only one size of {name}")
-        check_alike(self.segments, other.segments, name)
-        if name == BATCH:
-            single = self.resized(name, lambda _: 1, backward=False)
-            check_one_row(self.segments, single.segments if single else [])
-
     def _trace_block(self, remat: Remat) -> Segment:
         block = checkpointed(self.objective.block, remat)
         return self._trace("block", block, self.objective.layer_shapes, self._stream, self.objective.batch)
@@ -204,7 +180,7 @@ class Graph:
 
             result, pullback, (weight, extras) = jax.vjp(forward, weights, x, has_aux=True)
             seed = checkpoint_name(jnp.zeros(result.shape, result.dtype), _TURN)
-            return result, weight, extras, *(pullback(seed) if self._has_backward else (weights, x))
+            return result, weight, extras, *pullback(seed)
 
         arguments = (weights, stream, batch, self._keys)
         with use_mode(Planning(self.platform)):
@@ -216,11 +192,17 @@ class Graph:
 
         turn = next(index for index, op in enumerate(ops) if op.mark == _TURN)
         seed, results = ops[turn].outputs[0], jax.tree.leaves((result, weight, extras))
-        read = set(itertools.chain(results, *(op.inputs for op in needed(ops[:turn], results))))
-        used = {path: tensor for path, tensor in inputs[0].items() if tensor in read}
-        gradients = {path: gradients[path] for path in used if path not in self.objective.frozen}
+        passes = ops[:turn] + ops[turn + 1 :]
         streams = [t for t in (*([] if is_loss else [result, seed]), inputs[1], dx) if t is not None]
-        kept = set(needed(ops[:turn] + ops[turn + 1 :], [*results, *streams, *gradients.values()]))
+        # A custom derivative may read a weight, or give it a gradient, where the forward pass does not read it.
+        zeros = zeros_of(passes, {op.inputs[1] for op in passes if op.primitive == "carry"})
+        trained = {path: tensor for path, tensor in gradients.items() if path not in self.objective.frozen}
+        moved = {path for path, tensor in trained.items() if tensor not in zeros and tensor.value != 0}
+        ends = [*results, *streams, *(trained[path] for path in moved)]
+        read = set(itertools.chain(ends, *(op.inputs for op in needed(passes, ends))))
+        used = {path: tensor for path, tensor in inputs[0].items() if tensor in read or path in moved}
+        gradients = {path: trained[path] for path in used if path in trained}
+        kept = set(needed(passes, [*ends, *gradients.values()]))
         forward, backward = ([op for op in half if op in kept] for half in (ops[:turn], ops[turn + 1 :]))
         loss, aux = (results[:2], jax.tree.leaves(extras.aux)) if is_loss else ([], [])
         batch, keys = map(jax.tree.leaves, inputs[2:])

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from spmdplan.layout.layout import Strategy
+from spmdplan.layout.rules import BATCH
 from spmdplan.layout.schedule import Schedule
 from spmdplan.planner.collectives import ROW_PARTS
 from spmdplan.planner.pricing import Price, Pricer
@@ -166,13 +167,16 @@ class Bounds:
         replicas, whole = strategy.active("dp", "cp"), self._pricer.whole_state_bytes
         held = shape.tp * shape.pp * fsdp
         stored = held * (dp * shape.cp if zero else 1)
+        # It serves every count of microbatches, and where their cut has a limit, some counts have no dp replicas.
+        may_lack_replicas = self._graph.cuts.limit(BATCH) is not None
         deferred = strategy.keeps_own_sums(replicas) and self._pricer.replica_axes(strategy) == replicas
+        deferred = deferred and not (may_lack_replicas and dp > 1)
         state_bytes = (whole["parameters"] + whole["optimizer"]) // stored + whole["gradients"] // (
             held if deferred else stored
         )
         choice = {"dp": dp, "fsdp": fsdp, "zero": zero}
         elements, itemsize = self._layer_gradient
-        if not elements or self._graph.coupling("batch"):
+        if not elements or may_lack_replicas:
             return _Sharing(choice, state_bytes, 0, 0)
 
         links, elements, layers = self._pricer.best_links(strategy), elements // shape.tp, self._layers / shape.pp

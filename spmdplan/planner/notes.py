@@ -93,8 +93,9 @@ def _idle_pins(layout: Layout, pins: Pins) -> Iterator[str]:
 
 def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
     graph = pricer.graph
-    if graph.objective.rows > 1 and (reason := graph.coupling(BATCH)):
-        yield layout.caveat or f"the batch is not cut into microbatches: {reason}"
+    if graph.objective.rows > 1 and (limit := graph.cuts.limit(BATCH)):
+        into = "microbatches" if limit.parts == 2 else f"{limit.parts} or more parts"
+        yield layout.caveat or f"the batch is not cut into {into}: {limit.reason}"
     if "float16" in layout.narrow_dtypes and not layout.loss_scaling:
         yield "the loss is not scaled for float16, since the backward pass is not seen to be linear; prefer bfloat16"
     if unknown := sorted({op.primitive for segment in graph.segments for op in segment.ops if not op.understood}):

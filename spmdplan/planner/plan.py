@@ -100,11 +100,12 @@ def make_plan(
 ) -> Plan:
     objective, space = graph.objective, Space(graph, cluster.devices, pins)
     pricer = Pricer(graph, cluster, pins.rules, mesh_orders)
+    while not pricer.confirm((ranking := Search(pricer, space).ranking()).best.strategy):
+        space = Space(graph, cluster.devices, pins)  # without the cut that has just failed
 
     def crossing(price: Price) -> Axes:
         return Links(cluster, price.strategy.sizes, price.mesh_order).crossing
 
-    ranking = Search(pricer, space).ranking()
     best = ranking.best
     layout = pricer.layout(best)
     device_seconds = best.step_seconds * cluster.devices

@@ -82,7 +82,7 @@ class Pricer:
 
     def layout(self, price: Price) -> Layout:
         graph, strategy = self.graph, price.strategy
-        coupling = graph.coupling(BATCH) if strategy.microbatches > 1 else None
+        refusal = graph.cuts.refusal(BATCH, strategy.microbatches)
         return Layout(
             strategy=strategy,
             mesh_order=price.mesh_order,
@@ -97,7 +97,7 @@ class Pricer:
             groups_convolutions=any(op.whole for op in graph.convolutions),
             has_linear_backward=not any(map(nonlinearity, graph.segments)),
             block_reads=graph.block_reads,
-            caveat=coupling and f"the pinned microbatches may change the result: {coupling}",
+            caveat=refusal and f"the pinned microbatches may change the result: {refusal}",
         )
 
     @cached_property
@@ -261,7 +261,13 @@ class Pricer:
         """
         wanted = strategy.dp > 1 and (strategy.microbatches > 1 or self.graph.stream is not None)
         wanted = wanted and not self.graph.convolutions
-        return strategy.active("dp", "cp") if wanted and not self.graph.coupling(BATCH) else strategy.active("cp")
+        wanted = wanted and not self.graph.cuts.refusal(BATCH, strategy.dp * strategy.microbatches)
+        return strategy.active("dp", "cp") if wanted else strategy.active("cp")
+
+    def confirm(self, strategy: Strategy) -> bool:
+        """Whether the part of the batch that it differentiates at a time passes `Cuts.confirm`."""
+        replicas = strategy.dp if "dp" in self.replica_axes(strategy) else 1
+        return self.graph.cuts.confirm(replicas * strategy.microbatches, strategy.cp)
 
     def _stream_bytes(self, strategy: Strategy) -> tuple[int, int]:
         """A microbatch's stream on one device: inside a stage, and between stages."""

@@ -65,7 +65,7 @@ def _shorter_length(pricer: Pricer, pins: Pins) -> int | None:
     lengths = [length for n in range(1, _MOST_DOUBLINGS) if (length := graph.lengths[0] >> n) >= _SHORTEST]
 
     def fits(length: int) -> bool:
-        shorter = graph.resized(LENGTH, lambda _: length)
+        shorter = graph.resized(lambda name, size: length if name == LENGTH else size)
         return shorter is not None and _fits(Pricer(shorter, cluster, pins.rules), pins)
 
     at = bisect.bisect_left(lengths, True, key=fits)
@@ -78,5 +78,7 @@ def _freed(pins: Pins, keys: list[str]) -> Pins:
 
 def _fits(pricer: Pricer, pins: Pins) -> bool:
     with contextlib.suppress(InputError):
-        return Search(pricer, Space(pricer.graph, pricer.cluster.devices, pins)).anything_fits()
+        while price := Search(pricer, Space(pricer.graph, pricer.cluster.devices, pins)).fastest_that_fits():
+            if pricer.confirm(price.strategy):
+                return True
     return False

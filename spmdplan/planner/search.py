@@ -49,8 +49,8 @@ class Search:
         self._dropped: list[_Branch] = []
         self._push(map(self._shape, space.shapes()))
 
-    def anything_fits(self) -> bool:
-        return any(self._in_order(only_fitting=True))
+    def fastest_that_fits(self) -> Price | None:
+        return next(self._in_order(only_fitting=True), None)
 
     def ranking(self) -> Ranking:
         """Runners-up are the best of other meshes, where there are enough: they differ most from the winner."""

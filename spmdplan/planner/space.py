@@ -71,7 +71,8 @@ class Space:
         key = shape.fsdp, shape.pp
         if key not in self._batchings:
             rows, spare = divmod(self._rows, shape.fsdp)
-            counts = _options(self.pins.microbatches, [1] if self._graph.coupling(BATCH) else divisors(rows))
+            allowed = [count for count in divisors(rows) if not self._graph.cuts.refusal(BATCH, count)]
+            counts = _options(self.pins.microbatches, allowed)
             chunks = _options(self.pins.virtual_stages, self._chunk_counts(shape.pp))
             options = {
                 n: [v for v in chunks if v == 1 or n % shape.pp == 0] for n in counts if not spare and rows % n == 0
@@ -127,7 +128,7 @@ class Space:
 
     def _can_use(self, axis: str, size: int) -> bool:
         if size > 1 and axis == "cp":
-            return all(length % size == 0 for length in self._lengths) and not self._graph.coupling(LENGTH)
+            return all(length % size == 0 for length in self._lengths) and not self._graph.cuts.refusal(LENGTH, size)
         return size == 1 or axis != "pp" or size <= self._layers
 
     def _chunk_counts(self, pp: int) -> list[int]:
@@ -194,7 +195,7 @@ class Space:
         if pins.sequence_parallel and pins.tp != 1 and not self._graph.names_length:
             raise InputError("parallel.sequence_parallel needs activations that spmdplan.nn.named gives a `length`")
         if pins.cp and pins.cp > 1:
-            if reason := self._graph.coupling(LENGTH):
+            if reason := self._graph.cuts.refusal(LENGTH, pins.cp):
                 raise InputError(f"parallel.cp = {pins.cp} cannot split this model's rows: {reason}")
             if length := next((length for length in self._lengths if length % pins.cp), None):
                 working = _multiples_near(length, [pins.cp])

@@ -8,7 +8,7 @@ from spmdplan.report.units import one_line, printable
 
 
 def verification_text(result: Mapping[str, Any]) -> str:
-    errors, tolerance = result["gradient_errors"] | result["state_errors"], result["tolerance"]
+    errors, tolerance = result["gradient_errors"] | result["state_errors"] | result["aux_errors"], result["tolerance"]
     width = max(map(len, errors))
     lines = [f"Gradients under {layout_text(result['layout'])}, against one device in float32"]
     lines += [f"  shrunk: {change}" for change in result["shrunk"]]

@@ -6,20 +6,20 @@ import jax
 import jax.numpy as jnp
 
 
-def joined(parts: Any, whole: Any, has_replicas: bool) -> Any:
+def joined(parts: Any, whole: Any, has_replicas: bool, is_exact: bool) -> Any:
     """`parts` has the microbatches first, and then any replicas. `whole` has the shapes that one batch gives.
 
-    What has an entry for each row gets its rows back in order, and what has no rows is averaged.
+    What has an entry for each row gets its rows back in order, and what has no rows is averaged. Where the cut
+    `is_exact`, an integer is the same in every part, and stays an integer.
     """
 
     def join(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
         x = x if has_replicas else x[:, None]
         count, own = x.shape[0] * x.shape[1], x.shape[2:]
-        if count == 1:
+        if count == 1 or (is_exact and own == like.shape and not jnp.issubdtype(x.dtype, jnp.inexact)):
             return x[0, 0]
         if own == like.shape:
-            mean = x.astype(jnp.float32).mean((0, 1))
-            return mean.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else mean
+            return x.mean((0, 1))
         if (own[0] * count, *own[1:]) == like.shape:  # microbatch m of M took rows m, m + M and so on
             return x.reshape(len(x), -1, *own[1:]).swapaxes(0, 1).reshape(like.shape)
         return x.reshape(count, *own)

@@ -164,10 +164,10 @@ class Program:
 
     def _checked_gradients(
         self, weights: Weights, carried: Weights, batch: Any, key: jax.Array
-    ) -> tuple[jax.Array, Weights, Weights]:
-        """The step's own loss, gradients and updated state, taken and given in the model's shapes."""
+    ) -> tuple[jax.Array, Weights, Extras]:
+        """The step's own loss, gradients, aux and updated state, taken and given in the model's shapes."""
         loss, gradients, extras = self._gradients(self._storage.arrange(weights), carried, batch, key, jnp.float32(1))
-        return loss, self._storage.in_model_order(gradients), extras.updated
+        return loss, self._storage.in_model_order(gradients), extras
 
     def _gradients(self, masters: Weights, carried: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> Pass:
         objective, layout, replicas = self._objective, self._layout, self._replicas
@@ -185,7 +185,7 @@ class Program:
             loss, sums, extras = self._accumulate(objective.whole, held, carried, (batches, keys), sums, seed)
             if jax.tree.leaves(extras.aux):
                 whole = jax.eval_shape(lambda *given: objective.whole(*given)[1].aux, masters, carried, batch, key)
-                extras = extras._replace(aux=joined(extras.aux, whole, bool(replicas.axes)))
+                extras = extras._replace(aux=joined(extras.aux, whole, bool(replicas.axes), layout.caveat is None))
         else:
             batches = batches, replicas.cut(row_keys(key, objective.rows), (BATCH,))
             if self._mode.eager and layout.strategy.pp == 1:  # plain autodiff, so that a debugger sees values

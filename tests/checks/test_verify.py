@@ -72,3 +72,14 @@ def test_rounding_in_a_zero_gradient_passes_and_a_small_fault_in_it_does_not(fau
     result = spmdplan.parallelize(init, loss, optax.sgd(1), x, **pinned(dp=4)).verify().to_dict()
     assert (result["ok"], result["near_zero"]) == (not fault, ["bias"])
     assert result["points"] > 1
+
+
+def test_aux_that_pinned_microbatches_change_fails_by_name_though_the_gradients_are_right():
+    def loss(scale, x, key):
+        return (x * scale).mean(), {"rows": jnp.ones_like(x[:, 0]).sum(), "mean": x.mean(), "none": jnp.nan}
+
+    x = np.arange(24.0).reshape(8, 3)
+    result = spmdplan.parallelize(lambda key: jnp.ones(3), loss, optax.sgd(1), x, **pinned(microbatches=4)).verify()
+    assert not result.ok and result.worst_gradient_error < 1e-6
+    assert result.to_dict()["aux_errors"] == pytest.approx({"aux['rows']": 0.75, "aux['mean']": 0, "aux['none']": 0})
+    assert [line.split()[0] for line in str(result).splitlines() if "FAILS" in line] == ["aux['rows']"]

@@ -161,3 +161,10 @@ def with_derivative(change):
     same = jax.custom_vjp(lambda x: x)
     same.defvjp(lambda x: (x, None), lambda _, dy: (change(dy),))
     return same
+
+
+def with_residual(change, residual=None):
+    """Its derivative is `change(dy, residual)`. The residual is its own input, unless another is given."""
+    same = jax.custom_vjp(lambda x, kept: x)
+    same.defvjp(lambda x, kept: (x, kept), lambda kept, dy: (change(dy, kept), None))
+    return lambda x: same(x, x if residual is None else residual)

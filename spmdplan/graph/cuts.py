@@ -1,0 +1,94 @@
+"""Into how many parts a batch may be cut, along its rows and its length, with no change in the result."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from spmdplan.graph.independence import Coupling, check_apart
+from spmdplan.graph.ops import Segment
+from spmdplan.graph.outline import Parts, check_alike
+from spmdplan.layout.rules import BATCH, LENGTH, divisors
+from spmdplan.nn.objective import Objective
+
+
+class Limit(NamedTuple):
+    parts: int  # the fewest that are refused
+    reason: str
+
+
+class Cuts:
+    """Each size of a part takes a trace, so only the coarsest cut is tried at first, and then those that win a search.
+
+    A cut that fails rules out every finer one.
+    """
+
+    def __init__(
+        self, objective: Objective, segments: Sequence[Segment], trace: Callable[[Parts], Sequence[Segment] | None]
+    ) -> None:
+        self._objective, self._segments, self._trace = objective, segments, trace
+        self._limits: dict[str, Limit | None] = {}
+        self._differences: dict[tuple[tuple[str, int], ...], str | None] = {}
+
+    def limit(self, name: str) -> Limit | None:
+        """As far as is known."""
+        if name not in self._limits:
+            reason = self._coupling(name) or self._difference({name: self._coarsest(name)})
+            self._limits[name] = Limit(2, reason) if reason else None
+        return self._limits[name]
+
+    def refusal(self, name: str, parts: int) -> str | None:
+        """Why that many parts are known to change the result. It traces no new size: `confirm` does."""
+        limit = self.limit(name) if parts > 1 else None
+        return limit.reason if limit and parts >= limit.parts else None
+
+    def confirm(self, rows: int, length: int) -> bool:
+        """Traces one part at the size that will run. If it differs from the whole, the limit moves, and it is false.
+
+        Rows that are known to be refused can only have been pinned, and are let through.
+        """
+        rows = 1 if self.refusal(BATCH, rows) else rows
+        if not (reason := self._difference({BATCH: rows, LENGTH: length})):
+            return True
+        if own := self._difference({LENGTH: length}):
+            self._limits[LENGTH] = Limit(length, own)
+        else:
+            self._limits[BATCH] = Limit(rows, reason)
+        return False
+
+    def _coupling(self, name: str) -> str | None:
+        """What forbids a cut into any number of parts."""
+        head = self._segments[-1]
+        if not any(name in tensor.names for tensor in head.batch):
+            return f"no dimension of the batch with more than one entry is named {name}"
+        if self._objective.updated:
+            return f"the loss updates {self._objective.updated[0]}"
+        if head.aux and name != BATCH:
+            return "the loss returns aux"
+        if self._objective.stages is None and any(head.keys[0] in op.inputs for op in head.ops):
+            return "the loss draws random numbers for the batch as a whole"
+        try:
+            for segment in self._segments:
+                check_apart(segment, name)
+        except Coupling as reason:
+            return str(reason)
+        return None
+
+    def _coarsest(self, name: str) -> int:
+        sizes = (size for t in self._segments[-1].batch for own, size in zip(t.names, t.shape) if own == name)
+        return divisors(math.gcd(*sizes))[:2][-1]
+
+    def _difference(self, parts: Parts) -> str | None:
+        key = tuple((name, count) for name, count in parts.items() if count > 1)
+        if key and key not in self._differences:
+            self._differences[key] = self._compare(dict(key))
+        return self._differences.get(key)
+
+    def _compare(self, parts: Parts) -> str | None:
+        if (segments := self._trace(parts)) is None:
+            return f"the model does not take another size of {' and '.join(parts)}"
+        try:
+            for whole, part in zip(self._segments, segments, strict=True):
+                check_alike(whole, part, parts)
+        except Coupling as reason:
+            return str(reason)
+        return None
