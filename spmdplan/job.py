@@ -95,12 +95,11 @@ class Job:
     def save(self, path: str | os.PathLike[str], state: State) -> None:
         """Writes a checkpoint that any layout can restore. It replaces an earlier one there, and nothing else."""
         self._require_live(state)
-        portable = self._program.portable
-        save_over(Path(path).expanduser(), portable.arrays(state), portable.stacked)
+        save_over(Path(path).expanduser(), self._program.portable.entries(state))
 
     def restore(self, path: str | os.PathLike[str]) -> State:
         self._require_room()
-        reader = Reader(Path(path).expanduser())
+        reader = Reader(Path(os.path.realpath(Path(path).expanduser())))
         if extra := sorted(set(reader.about["arrays"]).difference(self._program.portable.names)):
             raise InputError(f"{path} has {extra[0]}, which this job lacks, so it is of another model or optimizer")
         return self._program.restore(reader.sharded)

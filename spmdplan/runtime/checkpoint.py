@@ -11,24 +11,37 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from spmdplan.errors import InputError, SpmdplanError
-from spmdplan.runtime import hosts
+from spmdplan.runtime import checksums, hosts
+from spmdplan.runtime.store import DRAFT, NEW, PlainFolder, Store
 
 FORMAT = 1
 _METADATA = "_CHECKPOINT_METADATA"
 _CHUNK_BYTES = 2**26
 
 
+class Entry(NamedTuple):
+    """An array to be saved."""
+
+    array: jax.Array
+    is_stacked: bool  # each layer is then stored apart, so that one can be read without the others
+    checksums: list[int]
+
+
 class Writer:
-    """Copies arrays to the host, and writes them while training goes on. A folder gets its name once it is whole."""
+    """Copies arrays to the host, and writes them while training goes on.
+
+    A folder gets its name only once it is whole, and has been opened again as a reader would open it.
+    """
 
     def __init__(self) -> None:
         self._path: Path | None = None  # of the save that is under way
+        self._parent: PlainFolder | None = None  # through which Orbax writes it
 
     @cached_property
     def _orbax(self) -> Any:
@@ -36,19 +49,36 @@ class Writer:
 
         _hush_repeats()
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
-        return ocp, ocp.AsyncCheckpointer(handler, timeout_secs=3600)
+        options = ocp.options.AsyncOptions(timeout_secs=3600, post_finalization_callback=self._reopen)
+        return ocp, ocp.AsyncCheckpointer(handler, async_options=options)
 
-    def start(self, path: Path, arrays: Mapping[str, jax.Array], stacked: set[str], about: Mapping[str, Any]) -> None:
-        """Each layer of the `stacked` arrays is stored apart, so that one can be read without the others."""
+    def start(self, path: Path, entries: Mapping[str, Entry], about: Mapping[str, Any]) -> None:
+        """The path's last name must be plain, as a step's is. Those above it may be anything."""
         self.wait()
         ocp, checkpointer = self._orbax
+        arrays = {name: entry.array for name, entry in entries.items()}
         chunks = {
-            name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) * (name in stacked)) for name in arrays
+            name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) if entry.is_stacked else ())
+            for name, entry in entries.items()
         }
-        description = {"format": FORMAT, "arrays": sorted(arrays), **about}
+        description = {"format": FORMAT, "arrays": sorted(entries), **about}
+        description["checksums"] = {
+            "version": checksums.VERSION,
+            "description": checksums.of_description(description),
+            "arrays": {name: entry.checksums for name, entry in entries.items()},
+        }
         self._path = path.absolute()
         with self._reporting():
-            checkpointer.save(self._path, args=ocp.args.PyTreeSave(dict(arrays), chunks), custom_metadata=description)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._parent = PlainFolder(path.parent)
+            checkpointer.save(
+                self._parent.path / path.name, args=ocp.args.PyTreeSave(arrays, chunks), custom_metadata=description
+            )
+
+    def _reopen(self) -> None:
+        """Orbax calls it on the first host, when all have written and before the draft is renamed."""
+        assert self._path is not None
+        Reader(self._path.with_name(self._path.name + DRAFT), "it could not be opened again").require_whole()
 
     def is_done(self) -> bool:
         """Does not wait, and raises if the save has failed."""
@@ -61,7 +91,7 @@ class Writer:
         if self._path is not None:
             with self._reporting():
                 self._orbax[1].wait_until_finished()
-            self._path = None
+            self._path = self._parent = None
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -70,14 +100,12 @@ class Writer:
         except (OSError, ValueError) as error:
             path, self._path = self._path, None
             assert path is not None
-            for draft in (
-                path.parent.glob(f"{glob.escape(path.name)}.orbax-checkpoint-tmp*") if hosts.is_first() else ()
-            ):
+            for draft in path.parent.glob(f"{glob.escape(path.name)}{DRAFT}*") if hosts.is_first() else ():
                 shutil.rmtree(draft, ignore_errors=True)
             known = re.search(
                 r"No space left on device|Disk quota exceeded|File too large|Permission denied", str(error)
             )
-            cause = known[0] if known else str(error).partition(" [source locations")[0][:300]
+            cause = known[0] if known else str(error).partition(" [source locations")[0][:500]
             raise SpmdplanError(f"cannot save {path}: {cause}. Earlier checkpoints are unharmed.") from None
 
 
@@ -95,23 +123,27 @@ def _hush_repeats() -> None:
     logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
 
 
-def save_over(path: Path, arrays: Mapping[str, jax.Array], stacked: set[str]) -> None:
+def save_over(path: Path, entries: Mapping[str, Entry]) -> None:
     """Saves and waits. An earlier checkpoint at the path is removed only once the new one is whole beside it."""
-    path = Path(os.path.abspath(path))
-    new, old = path.with_name(f"{path.name}.spmdplan-new"), path.with_name(f"{path.name}.spmdplan-old")
+    path = Path(os.path.realpath(path))
+    staging, old = path.with_name(path.name + NEW), path.with_name(f"{path.name}.spmdplan-old")
+    new = staging / "checkpoint"
 
+    @_naming_failures(path)
     def prepare() -> None:
         if path.exists() and not _is_ours(path) and (not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{path} exists and is not a checkpoint of spmdplan; give another name")
         if hosts.is_first() and path.exists():
             shutil.rmtree(old, ignore_errors=True)
         if hosts.is_first():
-            shutil.rmtree(new, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
+    @_naming_failures(path)
     def swap() -> None:
         if path.exists():
             path.rename(old)
         new.rename(path)
+        shutil.rmtree(staging, ignore_errors=True)
         for entry in old.iterdir() if old.exists() else ():  # what the user has put there
             if not (path / entry.name).exists() and not entry.name.startswith("ocdbt."):
                 entry.rename(path / entry.name)
@@ -119,9 +151,17 @@ def save_over(path: Path, arrays: Mapping[str, jax.Array], stacked: set[str]) ->
 
     hosts.together(prepare)
     writer = Writer()
-    writer.start(new, arrays, stacked, {})
+    writer.start(new, entries, {})
     writer.wait()
     hosts.on_first(swap)
+
+
+@contextmanager
+def _naming_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SpmdplanError(f"cannot save {path}: {error.strerror}") from None
 
 
 def _is_ours(path: Path) -> bool:
@@ -132,55 +172,83 @@ def _is_ours(path: Path) -> bool:
 
 
 class Reader:
-    """Reads any part of any array. Orbax's own restore takes only whole ones, which an export cannot hold."""
+    """Reads whole arrays or single layers, and holds each to its checksum, if the checkpoint has any.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    Orbax's own restore takes only whole arrays, which an export cannot hold. `remedy` ends a report of damage.
+    """
+
+    def __init__(self, path: Path, remedy: str = "restore an earlier one") -> None:
+        self.path, self._remedy = path, remedy
         if not (path / _METADATA).is_file():
-            raise InputError(f"{path} is not a checkpoint" + "; move it away" * path.name.isdigit())
+            raise InputError(f"{path} is not a checkpoint" + (f"; {remedy}" if path.name.isdigit() else ""))
         try:
             self.about: dict[str, Any] = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
-            version = self.about["format"]
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(f"{path} is damaged, or is not a checkpoint of spmdplan") from None
-        if version != FORMAT:
-            raise InputError(f"{path} has format {version!r}, and this spmdplan reads only {FORMAT}; upgrade it")
+            sums = self.about.pop("checksums", None)
+            self._require_known("format", self.about["format"], FORMAT)
+            self._checksums: dict[str, list[int]] = {} if sums is None else self._checksums_in(sums)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{path} is damaged, or is not a checkpoint of spmdplan; {remedy}") from None
 
     def shape(self, name: str) -> tuple[int, ...]:
-        with self._reporting():
-            return self._open(name).shape
+        with self._opened(name) as stored:
+            return stored.shape
 
-    def read(self, name: str, index: Any = ...) -> np.ndarray:
-        with self._reporting():
-            return self._open(name)[index].read().result()
+    def read(self, name: str, layer: int | None = None) -> np.ndarray:
+        """The whole array, or one layer of a stack."""
+        with self._opened(name) as stored:
+            x = (stored if layer is None else stored[layer]).read().result()
+        if sums := self._checksums.get(name):
+            layers = x if layer is None and len(sums) > 1 else [x]
+            self._require_match(name, list(map(checksums.on_host, layers)), sums if layer is None else [sums[layer]])
+        return x
 
     def sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
         """Each host reads only its own devices' pieces."""
-        with self._reporting():
-            stored = self._open(name)
+        with self._opened(name) as stored:
             if (stored.shape, stored.dtype.numpy_dtype) != (like.shape, like.dtype):
                 found, wanted = f"{stored.dtype.name}{list(stored.shape)}", f"{like.dtype}{list(like.shape)}"
                 raise InputError(f"{name} is {found} in {self.path}, and {wanted} here")
             indices = like.sharding.addressable_devices_indices_map(like.shape).values()
             reads = {key: stored[index].read() for key, index in {str(index): index for index in indices}.items()}
-            return jax.make_array_from_callback(like.shape, like.sharding, lambda index: reads[str(index)].result())
+            x = jax.make_array_from_callback(like.shape, like.sharding, lambda index: reads[str(index)].result())
+        if sums := self._checksums.get(name):
+            self._require_match(name, checksums.on_devices(x, len(sums) > 1), sums)
+        return x
 
-    def _open(self, name: str) -> Any:
-        import tensorstore
+    def require_whole(self) -> None:
+        """Every array must open, with all its chunks listed. None is read."""
+        for name in self.about["arrays"]:
+            with self._opened(name) as stored:
+                if not stored.storage_statistics(query_fully_stored=True).result().fully_stored:
+                    raise ValueError("some of it is missing")
 
-        if name not in self.about["arrays"]:
-            raise InputError(f"{self.path} has no {name}, so it is of another model or optimizer")
-        store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{self.path.absolute()}/"}, "path": name}
-        return tensorstore.open(
-            {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}, read=True
-        ).result()
+    def _checksums_in(self, sums: Mapping[str, Any]) -> dict[str, list[int]]:
+        self._require_known("checksums of version", sums["version"], checksums.VERSION)
+        self._require_match("its description", [checksums.of_description(self.about)], [sums["description"]])
+        return {name: list(sums["arrays"][name]) for name in self.about["arrays"]}
+
+    def _require_known(self, what: str, version: object, known: int) -> None:
+        if version != known:
+            raise InputError(f"{self.path} has {what} {version!r}, and this spmdplan reads only {known}; upgrade it")
+
+    def _require_match(self, name: str, found: list[int], saved: list[int]) -> None:
+        if found != saved:
+            raise InputError(f"{self.path} is damaged: {name} does not match its checksum; {self._remedy}")
+
+    @cached_property
+    def _store(self) -> Store:
+        return Store(self.path)
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _opened(self, name: str) -> Iterator[Any]:
+        if name not in self.about["arrays"]:
+            raise InputError(f"{self.path} has no {name}, so it is of another model or optimizer")
         try:
-            yield
+            yield self._store.open(name)
         except InputError:
             raise
         except ValueError as error:
-            cause = str(error).partition(" [")[0][:200]
-            raise InputError(f"{self.path} is damaged; move it away to go on from an earlier one: {cause}") from None
+            cause = re.split(r" \[(source locations|tensorstore_spec)", str(error))[0][:200]
+            raise InputError(f"{self.path} is damaged: {name} cannot be read ({cause}); {self._remedy}") from None

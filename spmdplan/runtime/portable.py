@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from spmdplan.errors import InputError
 from spmdplan.nn.form import is_key
 from spmdplan.nn.objective import Weights
+from spmdplan.runtime import checksums
+from spmdplan.runtime.checkpoint import Entry
 from spmdplan.runtime.state import State, Storage
 
 PARAMS = "params."
@@ -43,22 +45,23 @@ class Portable:
         ]
         self._owners = [*paths, *storage.owners, *[None] * (len(abstract.carried) + len(_SCALARS))]
         self._plain = storage.unpadded()
-        self.stacked = {name for name, path in zip(self.names, self._owners) if path and storage.is_stacked(path)}
 
-    def arrays(self, state: State) -> dict[str, jax.Array]:
-        arrays = {}
+    def entries(self, state: State) -> dict[str, Entry]:
+        entries = {}
         for name, x, path, stored in zip(self.names, jax.tree.leaves(state), self._owners, self._stored):
             if path is None and self._storage.may_hold_layers(stored):
                 raise InputError(
                     f"{name} may be in the order of the virtual stages, and cannot be saved; use virtual_stages = 1"
                 )
-            if path and self._storage.is_rearranged(path):
-                target = self._plain[path].sharding
+            target = self._plain[path].sharding if path and self._storage.is_rearranged(path) else None
+            if target:
                 x = jax.jit(self._storage.to_model, static_argnums=0, out_shardings=target)(path, x)
-                if target.mesh.devices.flat[0].platform != "cpu":  # so that the devices never hold the state twice
-                    x = jax.device_put(x, target.with_memory_kind("pinned_host")).block_until_ready()
-            arrays[name] = jax.random.key_data(x) if is_key(x) else x
-        return arrays
+            x, is_stacked = jax.random.key_data(x) if is_key(x) else x, bool(path and self._storage.is_stacked(path))
+            sums = checksums.on_devices(x, is_stacked)
+            if target and target.mesh.devices.flat[0].platform != "cpu":  # so that they never hold the state twice
+                x = jax.device_put(x, target.with_memory_kind("pinned_host")).block_until_ready()
+            entries[name] = Entry(x, is_stacked, sums)
+        return entries
 
     def state(self, source: Source) -> State:
         return jax.tree.unflatten(

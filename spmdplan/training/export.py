@@ -29,7 +29,7 @@ _CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
 class _Entry(NamedTuple):
     name: str
     tensor: HubTensor
-    layer: Any  # an index into the stored parameters
+    layer: int | None  # of the stored stack
     shape: Shape
     size: int
 
@@ -77,7 +77,7 @@ def _write_weights(tensors: Sequence[HubTensor], reader: Reader, folder: Path, d
         for layer, name in enumerate(tensor.names(shapes)):
             if files[-1] and sum(entry.size for entry in files[-1]) + size > FILE_BYTES:
                 files.append([])
-            files[-1].append(_Entry(name, tensor, layer if tensor.is_stacked else ..., shape, size))
+            files[-1].append(_Entry(name, tensor, layer if tensor.is_stacked else None, shape, size))
     homes: dict[str, str] = {}
     for number, entries in enumerate(files, 1):
         name = SINGLE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"

@@ -35,7 +35,7 @@ class Keeper:
         self.tend(step)
         self._sync()
         about = {**self._about, "step": step, "updates": updates}
-        self._writer.start(self._folder.checkpoint(step), self._portable.arrays(state), self._portable.stacked, about)
+        self._writer.start(self._folder.checkpoint(step), self._portable.entries(state), about)
         self._newest = step
 
     def tend(self, good_step: int) -> None:

@@ -1,5 +1,6 @@
 """A run as its checkpoint describes it, for the commands that come after training."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +47,15 @@ class StoredRun:
 
 
 def open_checkpoint(folder: Folder, step: int) -> Reader:
-    reader = Reader(folder.checkpoint(step))
+    reader = Reader(folder.checkpoint(step), _way_back(folder, step))
     if reader.about.get("step") != step:
         raise InputError(f"{reader.path} was not saved by `train` at step {step}; move it away")
     return reader
+
+
+def _way_back(folder: Folder, step: int) -> str:
+    if not (earlier := [own for own in folder.steps() if own < step]):
+        return "there is no earlier checkpoint, and `train --fresh` starts again"
+    path = str(folder.checkpoint(step).absolute())
+    move = shlex.join(["mv", path, f"{path}.damaged"])
+    return f"to use step {earlier[-1]}, give eval, sample or export --step {earlier[-1]}, or before train run: {move}"

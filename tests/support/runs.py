@@ -34,6 +34,12 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
 
 
+def flip_a_bit(path, at):
+    data = bytearray(Path(path).read_bytes())
+    data[at] ^= 1
+    Path(path).write_bytes(data)
+
+
 def start(tables, *arguments, name="run", **options):
     """`spmdplan train`, with its output in NAME.out and NAME.err."""
     Path(f"{name}.toml").write_text(tomli_w.dumps(tables))

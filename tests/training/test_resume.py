@@ -2,6 +2,7 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from spmdplan.config.load import load
 from spmdplan.runtime.checkpoint import Reader
 from spmdplan.training.folder import Folder
 from spmdplan.training.metrics import Recorder
-from support.runs import contents, curve, leaves, lines_of, saved_steps
+from support.runs import contents, curve, flip_a_bit, leaves, lines_of, saved_steps
 from support.tiny import PLAIN, config
 from support.tokens import bare
 
@@ -103,6 +104,27 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_changed(moved):
     assert contents("runs") == before
 
 
+def test_a_checkpoint_with_a_changed_bit_is_refused_with_a_command_that_leads_to_the_one_before():
+    tables = config(train={"save_every": 1, "out": "it's [1]\\/../it's [1]\\"})
+    Path("it's [1]\\").mkdir()
+    whole = spmdplan.train(tables)
+    table = np.asarray(whole.params().tokens[...]).tobytes()
+    [(path, data)] = [(path, data) for path, data in contents(whole.out / "checkpoints/3").items() if table in data]
+    flip_a_bit(path, data.index(table) + 100)
+    before = contents(".")
+    for use in (
+        lambda: spmdplan.export(whole.out, "hub"),
+        lambda: spmdplan.sample(whole.out, overrides={"data.tokenizer": "bytes"}),
+        lambda: spmdplan.train(tables, {"train.steps": 4}),
+    ):
+        with pytest.raises(spmdplan.InputError, match=r"3 is damaged: params\.tokens .* --step 2") as refusal:
+            use()
+    assert contents(".") == before
+    subprocess.run(str(refusal.value).partition("run: ")[2], shell=True, check=True)
+    assert curve(spmdplan.train(tables)) == curve(whole)
+    assert sorted(os.listdir(whole.out / "checkpoints")) == ["1", "2", "3", "3.damaged"]
+
+
 def test_a_finished_run_says_so_more_steps_extend_it_and_fresh_moves_it_aside(capsys):
     tables = config(data={"path": bare("a.bin", range(200))}, train={"save_every": 1, "keep": 2})
     first = spmdplan.train(tables)
@@ -168,8 +190,15 @@ def test_a_run_that_diverges_keeps_a_checkpoint_from_which_a_step_was_finite():
     assert np.isfinite(Reader(Path(f"runs/run/checkpoints/{steps[-1]}")).read("params.tokens")).all()
 
 
-def test_a_checkpoint_of_format_1_resumes_to_the_losses_that_its_run_had():
+@pytest.mark.parametrize("out", ["run", "run [1]", "a\\b"])
+def test_a_checkpoint_of_format_1_resumes_to_the_losses_that_its_run_had(out):
+    """It has no checksums. Under the other two names it is as a save there once left it."""
     shutil.unpack_archive(Path(__file__).with_name("run-format-1.zip"), ".")
-    stored = curve(lines_of("run"))
-    assert curve(spmdplan.train("run.toml")) == pytest.approx(stored, abs=1e-5)
-    assert saved_steps("run") == [2, 4]
+    stored, checkpoint = curve(lines_of("run")), Path("run").rename(out) / "checkpoints/2"
+    if out != "run":
+        (checkpoint / "manifest.ocdbt").unlink()
+        shutil.rmtree(checkpoint / "d")
+    if "\\" in out:
+        os.renames(checkpoint / "ocdbt.process_0", "a/b/checkpoints/2.orbax-checkpoint-tmp/ocdbt.process_0")
+    assert curve(spmdplan.train("run.toml", {"train.out": out})) == pytest.approx(stored, abs=1e-5)
+    assert saved_steps(out) == [2, 4]

@@ -1,0 +1,84 @@
+"""How Orbax and TensorStore are led to a checkpoint's files, whatever its folder is called.
+
+Neither takes a path as it is. Brackets and stars are read as a pattern, a backslash as a slash, and `/gs/` or `/hf/`
+as a bucket; `..` and a name that ends in `.__lock` are refused.
+"""
+
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+from spmdplan.errors import SpmdplanError
+
+DRAFT = ".orbax-checkpoint-tmp"  # ends a checkpoint's name until it is whole
+NEW = ".spmdplan-new"  # ends the name of the folder in which `job.save` writes
+
+_PLAIN = re.compile(r"(?!/(gs|s3|az|hf)(/|$))(?!.*\.__lock)[\w ./+=@,-]*")
+_HOST_STORES = "ocdbt.process_*"
+
+
+class PlainFolder:
+    """`path` leads to a folder and has a harmless name. Where that takes a link, it lasts as long as this object."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = Path(os.path.realpath(folder))
+        if not _PLAIN.fullmatch(str(self.path)):
+            link = _scratch_folder(self) / "link"
+            link.symlink_to(self.path)
+            self.path = link
+
+
+class Store:
+    """A checkpoint's arrays. Each host writes a store of its own, and a manifest at the top joins them."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._plain = PlainFolder(checkpoint)
+        is_joined = (checkpoint / "manifest.ocdbt").exists()
+        self._folder = self._plain.path if is_joined else self._joined(_host_stores(checkpoint))
+
+    def open(self, name: str) -> Any:
+        import tensorstore
+
+        spec = {"driver": "zarr", "kvstore": _spec(self._folder) | {"path": name}, "fill_missing_data_reads": False}
+        return tensorstore.open(spec, read=True).result()
+
+    def _joined(self, stores: list[Path]) -> Path:
+        """The missing manifest is made in a scratch folder, so nothing is copied and the checkpoint is only read."""
+        import tensorstore
+
+        if not stores:
+            raise ValueError("it holds no arrays; see docs/runs.md if a backslash was in its path when it was saved")
+        folder, context = _scratch_folder(self), tensorstore.Context()
+        joined = tensorstore.KvStore.open(_spec(folder), context=context).result()
+        transaction = tensorstore.Transaction(atomic=True)
+        for store in stores:
+            (folder / store.name).symlink_to(store.absolute())
+            own = tensorstore.KvStore.open(_spec(folder / store.name), context=context).result()
+            own.experimental_copy_range_to(joined.with_transaction(transaction)).result()
+        transaction.commit_sync()
+        return folder
+
+
+def _host_stores(checkpoint: Path) -> list[Path]:
+    """Of a checkpoint with no manifest. A backslash once sent them to where a slash in its place would lead."""
+    astray = os.path.abspath(checkpoint).replace("\\", "/")
+    for folder in (checkpoint, Path(astray + DRAFT), Path(astray + NEW + DRAFT)):
+        if stores := sorted(folder.glob(_HOST_STORES)):
+            return stores
+    return []
+
+
+def _spec(folder: Path) -> dict[str, Any]:
+    return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}}
+
+
+def _scratch_folder(owner: object) -> Path:
+    folder = os.path.realpath(tempfile.mkdtemp(prefix="spmdplan-"))
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)  # which removes links, and follows none
+    if not _PLAIN.fullmatch(folder):
+        raise SpmdplanError(f"a checkpoint cannot be reached through {folder}; set TMPDIR to a plainly named folder")
+    return Path(folder)
