@@ -50,7 +50,9 @@ class Writer:
         _hush_repeats()
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
         options = ocp.options.AsyncOptions(timeout_secs=3600, post_finalization_callback=self._reopen)
-        return ocp, ocp.AsyncCheckpointer(handler, async_options=options)
+        # By default the description is written in a thread of its own, and `_reopen` may come before it.
+        metadata = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
+        return ocp, ocp.AsyncCheckpointer(handler, async_options=options, checkpoint_metadata_store=metadata)
 
     def start(self, path: Path, entries: Mapping[str, Entry], about: Mapping[str, Any]) -> None:
         """The path's last name must be plain, as a step's is. Those above it may be anything."""
