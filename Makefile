@@ -4,7 +4,7 @@ EXTRAS ?= dev
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow lint
+.PHONY: run test test-slow test-jax lint
 
 run: $(VENV)/installed
 	$(BIN)/spmdplan train --config llama.toml --fresh
@@ -14,6 +14,9 @@ test: $(VENV)/installed
 
 test-slow: $(VENV)/reference
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+test-jax: $(VENV)/installed
+	$(BIN)/pytest -n 2 --dist worksteal -m "every_jax and not slow"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from support.runs import contents
 from support.tiny import ROOT
 
 SMALL = ["--set", "model.layers=1", "--set", "data.seq_len=16", "--set", "cluster.simulated_devices=2"]
@@ -24,6 +25,13 @@ def run(*command, code=0, **options):
 
 def spmdplan(command, *arguments, code=0):
     return run(sys.executable, "-m", "spmdplan", command, "--config", ROOT / "llama.toml", *arguments, code=code)
+
+
+@pytest.fixture
+def usual_compiler(monkeypatch):
+    """Commands compile as a user's do, and not with the tests' quick settings."""
+    monkeypatch.delenv("XLA_FLAGS")
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
 
 
 def test_init_writes_the_example_and_overwrites_nothing():
@@ -62,13 +70,14 @@ def test_verify_prints_one_json_document():
 
 
 @pytest.mark.slow
-def test_train_is_quiet_on_stderr_and_a_second_start_finds_its_program_cached():
+def test_train_is_quiet_on_stderr_and_a_second_start_finds_its_program_cached(usual_compiler):
     for _ in range(2):
         done = spmdplan("train", *SMALL, "--fresh", "--set", "train.steps=2", "--unset", "optimizer.min_lr")
         assert done.stderr == ""
         assert len(list(Path("cache/spmdplan/xla").glob("jit__step*"))) == 1
 
 
+@pytest.mark.every_jax
 def test_neither_the_import_nor_a_plan_spoils_a_later_simulate():
     script = f"""
 import os, sys
@@ -93,33 +102,37 @@ except ValueError as error:
     assert printed.startswith("6\n") and "restart the kernel" in printed
 
 
+def installed(package, environment):
+    """Its files in a new environment, but for those that say where it came from."""
+    run(sys.executable, "-m", "venv", "--without-pip", environment)
+    pip = sys.executable, "-m", "pip", "--python", f"{environment}/bin/python"
+    run(*pip, "install", "--no-deps", "--no-compile", package)
+    site = next(Path(environment, "lib").glob("*/site-packages"))
+    # The dependencies are borrowed. A path in a .pth file does not bring the checkout's editable hook with it.
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    files = {path.relative_to(site): data for path, data in contents(site).items()}
+    return {path: data for path, data in files.items() if path.name not in ("RECORD", "direct_url.json")}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_trains_the_example(source, tmp_path):
+def test_a_wheel_and_git_install_the_same_and_it_trains_the_example_outside_the_checkout(usual_compiler, tmp_path):
     copy = tmp_path / "copy"
     for name in ("spmdplan", "models"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
-    run(sys.executable, "-m", "venv", "env")
-    if source == "wheel":
-        run("env/bin/pip", "wheel", "--no-deps", "--wheel-dir", "dist", copy)
-        [package] = Path("dist").glob("*.whl")
-    else:
-        for command in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "Test"],
-        ):
-            run("git", *command, cwd=copy)
-        package = f"git+{copy.as_uri()}"
-    run("env/bin/pip", "install", "--no-deps", package)
+    for command in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "Test"],
+    ):
+        run("git", *command, cwd=copy)
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", copy)
+    assert installed(*Path("dist").glob("*.whl"), "other") == installed(f"git+{copy.as_uri()}", "env")
     shutil.rmtree(copy)
-    # The dependencies are borrowed. A path in a .pth file does not bring the checkout's editable hook with it.
-    next(Path("env/lib").glob("*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    run("env/bin/spmdplan", "init", env=clean)
+    run("other/bin/spmdplan", "init", env=clean)
     assert "on 8 x cpu" in run("env/bin/spmdplan", "train", "--config", "llama.toml", env=clean).stdout
     losses = [json.loads(line)["loss"] for line in Path("runs/llama/metrics.jsonl").read_text().splitlines()]
     assert losses[0] == pytest.approx(5.5, abs=0.15)

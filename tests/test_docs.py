@@ -24,6 +24,7 @@ def output_of(*arguments):
     return done.stdout
 
 
+@pytest.mark.every_jax
 def test_the_readmes_ten_lines_shard_a_model_with_no_annotations():
     [example] = blocks("README.md", "python")
     printed = output_of("-c", example)

@@ -17,6 +17,8 @@ from spmdplan.checks.targets import _is_installed
 from spmdplan.nn.axes import Sharded, current_mode
 from support.tiny import ROOT, config
 
+pytestmark = pytest.mark.every_jax
+
 TABLES = config(model={"layers": 1}, cluster={"devices": 4}, parallel={"fsdp": 2, "tp": 2, "sequence_parallel": False})
 
 

@@ -2,6 +2,8 @@ import pytest
 
 from spmdplan.checks.hlo import collectives_in
 
+pytestmark = pytest.mark.every_jax
+
 MODULE = """
 %body (p: s32[]) -> s32[] {
   %sum = bf16[4,8]{1,0} reduce-scatter(%x), channel_id=1, replica_groups=GROUPS, dimensions={0}

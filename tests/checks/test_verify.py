@@ -13,6 +13,7 @@ from support.tiny import Tiny, config, pinned, preset
 TABLES = config(model={"family": "gpt", "layers": 1}, cluster={"devices": 4}, parallel={"dp": 2, "tp": 2})
 
 
+@pytest.mark.every_jax
 def test_a_sound_layout_passes_in_float32_whatever_the_precision():
     result = spmdplan.verify(TABLES, {"train.precision": "bf16"})
     assert result.ok and result.worst_gradient_error < 1e-5
@@ -58,6 +59,7 @@ def test_a_leaf_whose_true_gradient_is_zero_is_measured_against_the_whole():
 
 
 @pytest.mark.parametrize("fault", [0, 1e-5])
+@pytest.mark.every_jax
 def test_rounding_in_a_zero_gradient_passes_and_a_small_fault_in_it_does_not(fault):
     """The bias before a batch norm has no gradient. The fault is there only under the runtime."""
 
@@ -74,6 +76,7 @@ def test_rounding_in_a_zero_gradient_passes_and_a_small_fault_in_it_does_not(fau
     assert result["points"] > 1
 
 
+@pytest.mark.every_jax
 def test_aux_that_pinned_microbatches_change_fails_by_name_though_the_gradients_are_right():
     def loss(scale, x, key):
         return (x * scale).mean(), {"rows": jnp.ones_like(x[:, 0]).sum(), "mean": x.mean(), "none": jnp.nan}

@@ -16,6 +16,8 @@ from support import stock
 from support.stock import with_derivative, with_residual
 from support.tiny import Tiny, pinned
 
+pytestmark = pytest.mark.every_jax
+
 SGD = optax.sgd(1)
 
 

@@ -9,6 +9,8 @@ from spmdplan.graph.trace import Graph
 from spmdplan.nn.objective import Objective
 from support.tiny import Tiny, pinned
 
+pytestmark = pytest.mark.every_jax
+
 X = jax.ShapeDtypeStruct((8, 6), jnp.float32)
 
 

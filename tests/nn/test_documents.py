@@ -24,6 +24,7 @@ class Packed(Tiny):
 
 
 @pytest.mark.parametrize("kernel", [plain, blockwise, partial(splash, interpret=True)])
+@pytest.mark.every_jax
 def test_a_kernel_gives_each_document_the_value_and_gradient_that_it_has_alone(kernel):
     edges = [0, 1, 140, 150, 301]  # so that whole blocks of scores are masked
     q, k, v = (

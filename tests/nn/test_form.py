@@ -14,6 +14,8 @@ import spmdplan
 from support.layouts import flat
 from support.tiny import pinned
 
+pytestmark = pytest.mark.every_jax
+
 X = np.random.default_rng(0).normal(size=(8, 6)).astype("f4")
 SGD, KEY = optax.sgd(0.1), jax.random.key(0)
 

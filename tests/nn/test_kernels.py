@@ -17,6 +17,8 @@ from spmdplan.nn.attention_kernels import blockwise, choose_kernel, plain, splas
 from spmdplan.nn.axes import Sharded, use_mode
 from support.tiny import Tiny
 
+pytestmark = pytest.mark.every_jax
+
 RNG = np.random.default_rng(0)
 
 

@@ -6,6 +6,8 @@ import pytest
 import spmdplan
 from support.tiny import AXES, PLAIN, config, preset
 
+pytestmark = pytest.mark.every_jax
+
 GIB = 2**30
 
 

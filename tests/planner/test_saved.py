@@ -7,6 +7,8 @@ import spmdplan
 import spmdplan.job
 from support.tiny import config
 
+pytestmark = pytest.mark.every_jax
+
 TABLES = config(model={"layers": 2}, cluster={"devices": 4, "devices_per_node": 2}, train={"steps": 1})
 PINS = {"parallel.dp": 2, "parallel.pp": 2, "parallel.microbatches": 2, "parallel.rules.vocab": []}
 FORMAT_1 = Path(__file__).with_name("plan-format-1.json")

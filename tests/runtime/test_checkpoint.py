@@ -18,6 +18,8 @@ from spmdplan.runtime.checkpoint import Reader, Writer
 from support.runs import contents, flip_a_bit, leaves
 from support.tiny import pinned
 
+pytestmark = pytest.mark.every_jax
+
 STACK = np.arange(3 * 40 * 40, dtype="f4").reshape(3, 40, 40) / 1024
 STAGES = spmdplan.Stages(
     lambda p: p["stack"], lambda p, x, keys: x, lambda w, h, x, keys: h @ w, lambda p, h, x: (h * p["a/b [1]\\"]).mean()

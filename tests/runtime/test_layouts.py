@@ -24,8 +24,13 @@ LAYOUTS = [
     {"tp": 2},
     {"tp": 2, "sequence_parallel": True},
     {"microbatches": 4},
-    {"dp": 2, "fsdp": 2, "tp": 2, "zero": 1, "sequence_parallel": True, "microbatches": 2, "remat": "selective"},
-    {"dp": 2, "fsdp": 2, "tp": 2, "zero": 2, "microbatches": 4, "remat": "full"},
+    pytest.param(
+        {"dp": 2, "fsdp": 2, "tp": 2, "zero": 1, "sequence_parallel": True, "microbatches": 2, "remat": "selective"},
+        marks=pytest.mark.every_jax,
+    ),
+    pytest.param(
+        {"dp": 2, "fsdp": 2, "tp": 2, "zero": 2, "microbatches": 4, "remat": "full"}, marks=pytest.mark.every_jax
+    ),
 ]
 
 
@@ -41,7 +46,9 @@ def test_a_layout_changes_no_weight_or_gradient(family, pins):
         (Tiny("gpt", vocab=50257, heads=25, hidden=16, rows=4), {"tp": 2, "fsdp": 2}),
         (Tiny("llama"), {"tp": 4, "sequence_parallel": True}),
         (Tiny("llama", kv_heads=1), {"tp": 8}),
-        (Tiny("llama", heads=9, kv_heads=3, vocab=67, rows=12), {"tp": 2, "fsdp": 3}),
+        pytest.param(
+            Tiny("llama", heads=9, kv_heads=3, vocab=67, rows=12), {"tp": 2, "fsdp": 3}, marks=pytest.mark.every_jax
+        ),
         (Tiny("llama", heads=9, kv_heads=9, vocab=67, ffn=50), {"tp": 4}),
         (Tiny("gpt", vocab=67, ffn=50, rows=12), {"tp": 3, "sequence_parallel": True}),
         (Tiny("gpt", vocab=67, ffn=50, rows=12), {"dp": 3, "fsdp": 2, "tp": 2, "zero": 1, "microbatches": 2}),
@@ -71,6 +78,7 @@ def test_gradients_cross_dp_once_a_step_below_zero_2(zero, crossings):
     assert reduced == pytest.approx(crossings * (gradient_bytes + table_bytes), abs=256)
 
 
+@pytest.mark.every_jax
 def test_gathers_and_tensor_parallel_collectives_carry_the_compute_dtype():
     job = Tiny("llama", dtype="bfloat16").job(optax.sgd(0.1), dp=2, fsdp=2, tp=2, zero=1, sequence_parallel=True)
     collectives = compiled_step(job).collectives
@@ -94,6 +102,7 @@ def test_casting_each_gathered_piece_gives_the_gradients_of_casting_once():
     assert max(gradient_errors(late, early).values()) < 1e-5
 
 
+@pytest.mark.every_jax
 def test_params_come_back_unpadded_and_still_sharded():
     job = Tiny("gpt", vocab=67).job(optax.sgd(0.1), tp=2)
     state = job.init(jax.random.key(0))

@@ -25,14 +25,15 @@ def named(pins):
     [
         (UNEVEN, {"pp": 4, "microbatches": 8}),
         (UNEVEN, {"pp": 4, "microbatches": 2, "remat": "full"}),
-        (UNEVEN, {"pp": 3, "microbatches": 4, "schedule": "gpipe", "tp": 2}),
+        pytest.param(UNEVEN, {"pp": 3, "microbatches": 4, "schedule": "gpipe", "tp": 2}, marks=pytest.mark.every_jax),
         (UNEVEN, {"pp": 2, "microbatches": 4, "virtual_stages": 3, "fsdp": 2, "remat": "selective"}),
         (UNEVEN, {"pp": 2, "microbatches": 2, "virtual_stages": 2, "schedule": "gpipe", "dp": 2, "zero": 2}),
         (Tiny("llama"), {"pp": 4, "microbatches": 1}),
-        (
+        pytest.param(
             Tiny("llama", layers=5, tied=True),
             dict.fromkeys(("dp", "fsdp", "tp", "cp", "pp", "microbatches", "virtual_stages"), 2)
             | {"zero": 1, "sequence_parallel": True},
+            marks=pytest.mark.every_jax,
         ),
     ],
     ids=named,
@@ -46,7 +47,7 @@ def test_a_pipeline_changes_no_weight_or_gradient(tiny, pins):
     [
         (Tiny("gpt"), {"cp": 2, "dp": 2, "zero": 2, "microbatches": 2, "remat": "full"}),
         (Tiny("llama"), {"cp": 4, "zero": 1}),
-        (Tiny("llama"), {"cp": 8, "remat": "selective"}),
+        pytest.param(Tiny("llama"), {"cp": 8, "remat": "selective"}, marks=pytest.mark.every_jax),
         (Tiny("llama", heads=9, kv_heads=3, vocab=67, rows=12), {"cp": 2, "tp": 2, "sequence_parallel": True}),
     ],
     ids=named,
@@ -93,6 +94,7 @@ def test_any_staged_model_runs_126_layers_once_each_and_in_order(pins):
     assert sorted(layer for stage in job.plan.to_dict()["stages"] for layer in stage) == list(range(126))
 
 
+@pytest.mark.every_jax
 def test_an_optimizer_that_averages_over_the_stack_never_sees_an_empty_place():
     results = []
     for pins in ({}, {"pp": 2, "microbatches": 2}):
@@ -110,6 +112,7 @@ def temporary_bytes(schedule, microbatches):
     return job._program.lowered().compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.every_jax
 def test_temporary_memory_is_flat_in_the_microbatch_count_under_1f1b():
     assert temporary_bytes("1f1b", 64) == pytest.approx(temporary_bytes("1f1b", 8), rel=0.05)
 
@@ -130,6 +133,7 @@ def operations(job):
 
 
 @pytest.mark.parametrize("virtual_stages", [1, 2])
+@pytest.mark.every_jax
 def test_the_program_does_not_grow_with_layers_or_microbatches(virtual_stages):
     def lines(layers, microbatches):
         job, _ = own_model(
@@ -141,6 +145,7 @@ def test_the_program_does_not_grow_with_layers_or_microbatches(virtual_stages):
 
 
 @pytest.mark.parametrize(("remat", "passes"), [("none", 3), ("selective", 3 + 2 / 3), ("full", 3 + 2 / 3)])
+@pytest.mark.every_jax
 def test_the_remat_policy_decides_which_matmuls_run_twice(remat, passes):
     """Counted on the feed-forward's matmuls, which alone have a side of 48. The last is never run twice."""
     job = Tiny("llama").job(optax.sgd(0.1), pp=2, microbatches=4, remat=remat)
@@ -149,6 +154,7 @@ def test_the_remat_policy_decides_which_matmuls_run_twice(remat, passes):
 
 
 @pytest.mark.parametrize("remat", ["none", "selective", "full"])
+@pytest.mark.every_jax
 def test_the_ring_holds_what_the_plan_says_and_no_weight(remat, monkeypatch):
     rings = []
     empty_ring = Layers.empty_ring
@@ -164,6 +170,7 @@ def test_the_ring_holds_what_the_plan_says_and_no_weight(remat, monkeypatch):
     assert sizes[32] == pytest.approx(job.plan.to_dict()["memory_bytes"]["activations"] - others, rel=0.005)
 
 
+@pytest.mark.every_jax
 def test_the_embedding_and_the_head_run_once_a_microbatch_when_interleaved():
     calls = {"embed": 0, "head": 0}
     stages = spmdplan.nn.LANGUAGE_MODEL_STAGES

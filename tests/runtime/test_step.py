@@ -12,6 +12,8 @@ from spmdplan.runtime.seed import GROWTH_INTERVAL, next_loss_scale
 from support.layouts import flat
 from support.tiny import Tiny, pinned
 
+pytestmark = pytest.mark.every_jax
+
 RNG = np.random.default_rng(0)
 BATCH = {"x": RNG.normal(size=(16, 6)).astype("f4"), "y": RNG.normal(size=(16, 6)).astype("f4")}
 

@@ -12,6 +12,8 @@ from spmdplan.checks.audit import traffic
 from support import stock
 from support.tiny import Tiny, config, pinned
 
+pytestmark = pytest.mark.every_jax
+
 
 def job_of(case, **pins):
     return spmdplan.parallelize(case.init, case.loss, optax.adamw(1e-3), case.batch, **pinned(**pins))

@@ -1,7 +1,6 @@
 """Runs, in this process and in processes of their own."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -44,9 +43,8 @@ def start(tables, *arguments, name="run", **options):
     """`spmdplan train`, with its output in NAME.out and NAME.err."""
     Path(f"{name}.toml").write_text(tomli_w.dumps(tables))
     command = [sys.executable, "-m", "spmdplan", "train", "--config", f"{name}.toml", *map(str, arguments)]
-    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # as in this process
     with open(f"{name}.out", "w") as out, open(f"{name}.err", "w") as err:
-        process = subprocess.Popen(command, stdout=out, stderr=err, env=environment, **options)
+        process = subprocess.Popen(command, stdout=out, stderr=err, **options)
     process.errors = Path(f"{name}.err").read_text
     return process
 

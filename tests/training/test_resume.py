@@ -104,6 +104,7 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_changed(moved):
     assert contents("runs") == before
 
 
+@pytest.mark.every_jax
 def test_a_checkpoint_with_a_changed_bit_is_refused_with_a_command_that_leads_to_the_one_before():
     tables = config(train={"save_every": 1, "out": "it's [1]\\/../it's [1]\\"})
     Path("it's [1]\\").mkdir()
@@ -166,6 +167,7 @@ def test_a_second_live_run_in_a_folder_is_refused():
 @pytest.mark.parametrize(
     ("number", "save_every", "code", "saved"), [(signal.SIGINT, 1000, 75, [3]), (signal.SIGTERM, 0, 143, [])]
 )
+@pytest.mark.every_jax
 def test_a_signal_stops_the_run_after_the_step_that_is_under_way(number, save_every, code, saved, monkeypatch):
     record, before = Recorder.record, signal.getsignal(number)
 
@@ -191,6 +193,7 @@ def test_a_run_that_diverges_keeps_a_checkpoint_from_which_a_step_was_finite():
 
 
 @pytest.mark.parametrize("out", ["run", "run [1]", "a\\b"])
+@pytest.mark.every_jax
 def test_a_checkpoint_of_format_1_resumes_to_the_losses_that_its_run_had(out):
     """It has no checksums. Under the other two names it is as a save there once left it."""
     shutil.unpack_archive(Path(__file__).with_name("run-format-1.zip"), ".")

@@ -16,6 +16,7 @@ from support.runs import curve, lines_of
 from support.tiny import ROOT, config
 
 
+@pytest.mark.every_jax
 def test_a_run_writes_its_plan_and_a_line_for_each_step(capsys):
     tables = config(optimizer={"lr": 0.01, "warmup_steps": 2}, cluster={"devices": 2})
     run = spmdplan.train(tables)
@@ -59,6 +60,7 @@ def test_a_shipped_layout_follows_the_curve_of_one_device(name, loss_tolerance, 
     assert curve(one_device)[-1] < curve(one_device)[0] - 0.25
 
 
+@pytest.mark.every_jax
 def test_op_by_op_the_model_sees_values_and_padded_sizes_give_the_jitted_result(monkeypatch):
     tables = config(model={"vocab": 257, "layers": 1}, train={"steps": 2}, cluster={"devices": 2}, parallel={"tp": 2})
     jitted, seen, rotate = spmdplan.train(tables), [], spmdplan.nn.rotate
@@ -78,6 +80,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_leaves_valid_json():
     assert None in lines_of("runs/run")[-1].values()
 
 
+@pytest.mark.every_jax
 def test_tensorboard_and_the_profiler_write_where_the_config_asks():
     spmdplan.train(config(train={"tensorboard": True, "profile_steps": [2, 3]}))
     [events] = Path("runs/run/tensorboard").iterdir()
