@@ -12,8 +12,8 @@ from spmdplan.nn.objective import Objective
 
 
 class Limit(NamedTuple):
-    parts: int  # the fewest that are refused
-    reason: str
+    most_parts: int
+    reason: str  # why more would change the result
 
 
 class Cuts:
@@ -30,29 +30,30 @@ class Cuts:
         self._differences: dict[tuple[tuple[str, int], ...], str | None] = {}
 
     def limit(self, name: str) -> Limit | None:
-        """As far as is known."""
+        """None if no cut of that dimension has failed so far."""
         if name not in self._limits:
             reason = self._coupling(name) or self._difference({name: self._coarsest(name)})
-            self._limits[name] = Limit(2, reason) if reason else None
+            self._limits[name] = Limit(1, reason) if reason else None
         return self._limits[name]
 
     def refusal(self, name: str, parts: int) -> str | None:
-        """Why that many parts are known to change the result. It traces no new size: `confirm` does."""
+        """Why that many parts are known to change the result. It traces no new size: `try_cut` does."""
         limit = self.limit(name) if parts > 1 else None
-        return limit.reason if limit and parts >= limit.parts else None
+        return limit.reason if limit and parts > limit.most_parts else None
 
-    def confirm(self, rows: int, length: int) -> bool:
-        """Traces one part at the size that will run. If it differs from the whole, the limit moves, and it is false.
+    def try_cut(self, rows: int, length: int) -> bool:
+        """Traces one part of a batch that is cut so many ways, and says whether it is like the whole.
 
-        Rows that are known to be refused can only have been pinned, and are let through.
+        If it is not, that cut is refused from now on. A cut of the rows that is refused already must have been pinned,
+        so it is let through.
         """
         rows = 1 if self.refusal(BATCH, rows) else rows
         if not (reason := self._difference({BATCH: rows, LENGTH: length})):
             return True
         if own := self._difference({LENGTH: length}):
-            self._limits[LENGTH] = Limit(length, own)
+            self._limits[LENGTH] = Limit(length - 1, own)
         else:
-            self._limits[BATCH] = Limit(rows, reason)
+            self._limits[BATCH] = Limit(rows - 1, reason)
         return False
 
     def _coupling(self, name: str) -> str | None:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from spmdplan.graph.ops import Kind, Labels, Op, Tensor
@@ -12,9 +13,12 @@ from spmdplan.graph.primitives import Params, describe
 from spmdplan.nn.form import is_key
 from spmdplan.nn.jaxprs import body_key, opened
 
+_REAL = (jnp.floating, jnp.integer, jnp.bool)
+
 
 def tensor_of(aval: Any) -> Tensor:
-    return Tensor(tuple(aval.shape), str(aval.dtype), 8 if is_key(aval) else aval.dtype.itemsize)
+    itemsize = 8 if is_key(aval) else aval.dtype.itemsize
+    return Tensor(tuple(aval.shape), str(aval.dtype), itemsize, is_mutable=isinstance(aval, jax.ref.AbstractRef))
 
 
 def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1) -> list[Tensor]:
@@ -28,7 +32,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
         if not isinstance(atom, Literal):
             return tensors[atom]
         tensor = tensor_of(atom.aval)
-        if not tensor.shape and np.asarray(atom.val).dtype.kind in "biuf":
+        if not tensor.shape and any(jnp.issubdtype(jnp.result_type(atom.val), kind) for kind in _REAL):
             tensor.value = float(atom.val)
         else:
             tensor.constant = atom.val

@@ -9,6 +9,9 @@ from spmdplan.graph.flatten import downstream, without_barriers
 from spmdplan.graph.linearity import flowing, is_linear_in, nonlinearity
 from spmdplan.graph.ops import Op, Segment, Tensor
 
+_SUMS = ("reduce_sum", "dot_general")
+_GRADIENT_SUMS = (*_SUMS, "conv_general_dilated", "scatter-add", "scatter_add")
+
 
 class Coupling(Exception):
     """Carries the reason."""
@@ -24,8 +27,9 @@ def check_apart(segment: Segment, name: str) -> None:
         _check_entries(op, name, entries)
         if any(name in tensor.names and tensor not in made for tensor in op.inputs):
             raise Coupling(f"a parameter or constant has an entry for each of {name}")
-        # On a gradient's way, any linear operation may be the sum: a scatter for a table, or a convolution.
-        is_sum = op.primitive in ("reduce_sum", "dot_general") or op.kernel or gradients.intersection(op.inputs)
+        if op.primitive == "io_callback" or any(tensor.is_mutable for tensor in op.inputs):
+            raise Coupling(f"{op.primitive} reads state that the trace does not show")
+        is_sum = op.kernel or op.primitive in (_GRADIENT_SUMS if gradients.intersection(op.inputs) else _SUMS)
         if _sums_made_by(op, name) and (not is_sum or op.outputs[0].dtype == "bool"):
             raise Coupling(f"{op.primitive} reduces over {name}")
         if summed.intersection(op.inputs) and (name in op.names.values() or not is_linear_in(op, summed)):
@@ -49,6 +53,8 @@ def _check_entries(op: Op, name: str, entries: int) -> None:
         raise Coupling(f"{op.primitive} mixes the entries of {name}")
     if op.positional.intersection(labels):
         raise Coupling(f"{op.primitive} depends on the index along {name}")
+    if op.primitive == "random_bits" and labels and "rbg" in op.inputs[0].dtype:
+        raise Coupling(f"rbg keys draw the random numbers of all of {name} from the first")
     # Rows may be merged with what follows them and parted again, but never be cut into groups of rows.
     if any(own == name and size % entries for t in op.outputs for own, size in zip(t.names, t.shape)):
         raise Coupling(f"{op.primitive} groups the entries of {name}")

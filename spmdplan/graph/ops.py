@@ -23,6 +23,7 @@ class Tensor:
     names: Names = ()  # filled in by completion; a dimension of size 1 has none
     value: float | None = None  # of a literal
     constant: Any = None  # the array, if it is one that the program holds
+    is_mutable: bool = False  # a `jax.Ref`, whose contents depend on writes that no result shows
 
 
 @dataclass(eq=False)

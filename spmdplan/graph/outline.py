@@ -5,10 +5,13 @@ operations in order, forward and backward, with their wiring, parameters, shapes
 outline is written as one of its k parts should have it, and the two must be equal.
 
 - A dimension that is cut is k times smaller. One of size 1 is left out, as JAX itself leaves it out here and there.
-- A value is a factor times an earlier result. Scaling and adding hand the factor on, so that `sum / n` can be compared.
-- A sum over the whole batch is k times the mean of the parts' sums, so its factor grows by k.
-- The gradient starts at 1 over the loss's weight. Where it spreads over the entries its factor grows by k, since a
-  part shares it among k times fewer.
+- Each value is kept as a number, its factor, times an earlier result. Multiplying by a literal changes only the factor.
+- A sum over the whole batch is k times the mean of the parts' sums, so its factor is multiplied by k.
+- The gradient starts at 1 over the loss's weight. Where it is broadcast along a cut dimension, its factor is multiplied
+  by k too: the parts' gradients will be averaged, so each must be k times as large.
+
+Take `h.sum() / len(h)` on 8 rows, in 2 parts. The whole's loss has the factor 2 x 1/8 and a part's 1/4, and so have
+their gradients of `h`. For `h.sum() / 8` they are 2 x 1/8 and 1/8, so that loss is not cut.
 """
 
 import itertools
@@ -19,7 +22,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from spmdplan.graph.flatten import flatten, tensor_of, without_barriers
+from spmdplan.graph.flatten import flatten, needed, tensor_of, without_barriers
 from spmdplan.graph.independence import Coupling
 from spmdplan.graph.linearity import flowing, rounds_coarsely
 from spmdplan.graph.ops import Op, Segment, Tensor
@@ -220,4 +223,4 @@ def _comparable(param: Any) -> object:
     inputs = [tensor_of(var.aval) for var in opened(param).invars]
     outputs = flatten(param, inputs, ops)
     writer = _Writer(list(enumerate(inputs)), {}, set())
-    return [*writer.lines(ops), writer.results("", outputs)]
+    return [*writer.lines(needed(ops, outputs)), writer.results("", outputs)]

@@ -106,6 +106,11 @@ class Layout:
     caveat: str | None  # why the pins may change the result
 
     @property
+    def is_exact(self) -> bool:
+        """Whether the step is shown to give one device's result."""
+        return self.caveat is None
+
+    @property
     def loss_scaling(self) -> bool:
         """A derivative that is not linear would see the scale, and give another result."""
         return "float16" in self.narrow_dtypes and self.has_linear_backward

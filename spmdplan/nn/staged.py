@@ -49,6 +49,8 @@ def loss_of_rows(stages: Stages, params: Any, batch: Any, keys: jax.Array) -> An
 
 
 def row_keys(key: jax.Array, rows: int) -> jax.Array:
+    if "rbg" in str(jax.random.key_impl(key)):  # under vmap, it would draw every row's numbers from the first key
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows))
 
 

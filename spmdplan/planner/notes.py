@@ -94,7 +94,7 @@ def _idle_pins(layout: Layout, pins: Pins) -> Iterator[str]:
 def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
     graph = pricer.graph
     if graph.objective.rows > 1 and (limit := graph.cuts.limit(BATCH)):
-        into = "microbatches" if limit.parts == 2 else f"{limit.parts} or more parts"
+        into = "microbatches" if limit.most_parts == 1 else f"{limit.most_parts + 1} or more parts"
         yield layout.caveat or f"the batch is not cut into {into}: {limit.reason}"
     if "float16" in layout.narrow_dtypes and not layout.loss_scaling:
         yield "the loss is not scaled for float16, since the backward pass is not seen to be linear; prefer bfloat16"

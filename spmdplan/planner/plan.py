@@ -98,10 +98,12 @@ def trace(objective: Objective, cluster: Cluster, pins: Pins) -> Graph:
 def make_plan(
     graph: Graph, cluster: Cluster, pins: Pins, mesh_orders: Sequence[Axes] = MESH_ORDERS, with_remedies: bool = True
 ) -> Plan:
-    objective, space = graph.objective, Space(graph, cluster.devices, pins)
-    pricer = Pricer(graph, cluster, pins.rules, mesh_orders)
-    while not pricer.confirm((ranking := Search(pricer, space).ranking()).best.strategy):
-        space = Space(graph, cluster.devices, pins)  # without the cut that has just failed
+    objective, pricer = graph.objective, Pricer(graph, cluster, pins.rules, mesh_orders)
+    while True:  # a cut that fails is left out of the next space
+        space = Space(graph, cluster.devices, pins)
+        ranking = Search(pricer, space).ranking()
+        if pricer.try_cut(ranking.best.strategy):
+            break
 
     def crossing(price: Price) -> Axes:
         return Links(cluster, price.strategy.sizes, price.mesh_order).crossing

@@ -264,10 +264,10 @@ class Pricer:
         wanted = wanted and not self.graph.cuts.refusal(BATCH, strategy.dp * strategy.microbatches)
         return strategy.active("dp", "cp") if wanted else strategy.active("cp")
 
-    def confirm(self, strategy: Strategy) -> bool:
-        """Whether the part of the batch that it differentiates at a time passes `Cuts.confirm`."""
+    def try_cut(self, strategy: Strategy) -> bool:
+        """`Cuts.try_cut`, for the parts of the batch that the strategy differentiates apart."""
         replicas = strategy.dp if "dp" in self.replica_axes(strategy) else 1
-        return self.graph.cuts.confirm(replicas * strategy.microbatches, strategy.cp)
+        return self.graph.cuts.try_cut(replicas * strategy.microbatches, strategy.cp)
 
     def _stream_bytes(self, strategy: Strategy) -> tuple[int, int]:
         """A microbatch's stream on one device: inside a stage, and between stages."""

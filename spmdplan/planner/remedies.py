@@ -79,6 +79,6 @@ def _freed(pins: Pins, keys: list[str]) -> Pins:
 def _fits(pricer: Pricer, pins: Pins) -> bool:
     with contextlib.suppress(InputError):
         while price := Search(pricer, Space(pricer.graph, pricer.cluster.devices, pins)).fastest_that_fits():
-            if pricer.confirm(price.strategy):
+            if pricer.try_cut(price.strategy):
                 return True
     return False

@@ -1,6 +1,5 @@
 """A checkpoint: named arrays in an Orbax folder, with a description. docs/runs.md gives the format."""
 
-import glob
 import json
 import logging
 import os
@@ -48,7 +47,11 @@ class Writer:
         import orbax.checkpoint as ocp  # slow to import
 
         _hush_repeats()
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
+        first_replica = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)  # which the checksums are of
+        registry = ocp.type_handlers.create_type_handler_registry((jax.Array, first_replica))
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=True, use_zarr3=False, use_compression=False, type_handler_registry=registry
+        )
         options = ocp.options.AsyncOptions(timeout_secs=3600, post_finalization_callback=self._reopen)
         # By default the description is written in a thread of its own, and `_reopen` may come before it.
         metadata = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
@@ -102,8 +105,8 @@ class Writer:
         except (OSError, ValueError) as error:
             path, self._path = self._path, None
             assert path is not None
-            for draft in path.parent.glob(f"{glob.escape(path.name)}{DRAFT}*") if hosts.is_first() else ():
-                shutil.rmtree(draft, ignore_errors=True)
+            if hosts.is_first():
+                shutil.rmtree(path.with_name(path.name + DRAFT), ignore_errors=True)
             known = re.search(
                 r"No space left on device|Disk quota exceeded|File too large|Permission denied", str(error)
             )
@@ -134,7 +137,7 @@ def save_over(path: Path, entries: Mapping[str, Entry]) -> None:
     @_naming_failures(path)
     def prepare() -> None:
         if path.exists() and not _is_ours(path) and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(f"{path} exists and is not a checkpoint of spmdplan; give another name")
+            raise InputError(f"{path} exists and is not a checkpoint that spmdplan can open; give another name")
         if hosts.is_first() and path.exists():
             shutil.rmtree(old, ignore_errors=True)
         if hosts.is_first():
@@ -153,8 +156,13 @@ def save_over(path: Path, entries: Mapping[str, Entry]) -> None:
 
     hosts.together(prepare)
     writer = Writer()
-    writer.start(new, entries, {})
-    writer.wait()
+    try:
+        writer.start(new, entries, {})
+        writer.wait()
+    except SpmdplanError:
+        if hosts.is_first():
+            shutil.rmtree(staging, ignore_errors=True)
+        raise
     hosts.on_first(swap)
 
 

@@ -7,12 +7,13 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 VERSION = 1
 _BLOCK_WORDS = 2**16  # on the host, so that the temporaries stay in the cache
@@ -20,8 +21,8 @@ _BLOCK_WORDS = 2**16  # on the host, so that the temporaries stay in the cache
 
 def on_devices(x: jax.Array, by_layer: bool) -> list[int]:
     """One for the array, or one for each entry of its first dimension. Every host must call it."""
-    whole = NamedSharding(x.sharding.mesh, PartitionSpec()) if isinstance(x.sharding, NamedSharding) else None
-    return jax.jit(_sums, static_argnums=1, out_shardings=whole)(x, by_layer).tolist()
+    mesh = x.sharding.mesh if isinstance(x.sharding, NamedSharding) and x.sharding.mesh.size > 1 else None
+    return _of_first_replica(x, by_layer, mesh).tolist()
 
 
 def on_host(x: np.ndarray) -> int:
@@ -36,6 +37,19 @@ def on_host(x: np.ndarray) -> int:
 
 def of_description(about: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(json.loads(json.dumps(about)), sort_keys=True).encode())  # as it is read back
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _of_first_replica(x: jax.Array, by_layer: bool, mesh: Mesh | None) -> jax.Array:
+    """That is the one that is saved. On a GPU, replicas that each do the same work may come to differ in a last bit."""
+    if mesh is None:
+        return _sums(x, by_layer)
+
+    def from_first_device(sums: jax.Array) -> jax.Array:
+        return jax.lax.psum(jnp.where(jax.lax.axis_index(mesh.axis_names) == 0, sums, 0), mesh.axis_names)
+
+    whole = PartitionSpec()
+    return jax.shard_map(from_first_device, mesh=mesh, in_specs=whole, out_specs=whole)(_sums(x, by_layer))
 
 
 def _sums(x: jax.Array, by_layer: bool) -> jax.Array:

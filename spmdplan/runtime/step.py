@@ -185,7 +185,7 @@ class Program:
             loss, sums, extras = self._accumulate(objective.whole, held, carried, (batches, keys), sums, seed)
             if jax.tree.leaves(extras.aux):
                 whole = jax.eval_shape(lambda *given: objective.whole(*given)[1].aux, masters, carried, batch, key)
-                extras = extras._replace(aux=joined(extras.aux, whole, bool(replicas.axes), layout.caveat is None))
+                extras = extras._replace(aux=joined(extras.aux, whole, bool(replicas.axes), layout.is_exact))
         else:
             batches = batches, replicas.cut(row_keys(key, objective.rows), (BATCH,))
             if self._mode.eager and layout.strategy.pp == 1:  # plain autodiff, so that a debugger sees values

@@ -66,7 +66,8 @@ class Store:
 def _host_stores(checkpoint: Path) -> list[Path]:
     """Of a checkpoint with no manifest. A backslash once sent them to where a slash in its place would lead."""
     astray = os.path.abspath(checkpoint).replace("\\", "/")
-    for folder in (checkpoint, Path(astray + DRAFT), Path(astray + NEW + DRAFT)):
+    elsewhere = [Path(astray + DRAFT), Path(astray + NEW + DRAFT)] if astray != str(checkpoint.absolute()) else []
+    for folder in (checkpoint, *elsewhere):
         if stores := sorted(folder.glob(_HOST_STORES)):
             return stores
     return []
@@ -77,7 +78,10 @@ def _spec(folder: Path) -> dict[str, Any]:
 
 
 def _scratch_folder(owner: object) -> Path:
-    folder = os.path.realpath(tempfile.mkdtemp(prefix="spmdplan-"))
+    try:
+        folder = os.path.realpath(tempfile.mkdtemp(prefix="spmdplan-"))
+    except OSError as error:
+        raise SpmdplanError(f"this checkpoint's path needs a temporary folder; set TMPDIR ({error.strerror})") from None
     weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)  # which removes links, and follows none
     if not _PLAIN.fullmatch(folder):
         raise SpmdplanError(f"a checkpoint cannot be reached through {folder}; set TMPDIR to a plainly named folder")

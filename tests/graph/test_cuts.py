@@ -33,8 +33,13 @@ def with_side_loss(h):
     return first(h, jnp.square(h)).mean()
 
 
-def doubled_until(limit):
-    return jax.lax.while_loop(lambda x: x < limit, lambda x: 2 * x, 1.0)
+def doubled_until(limit, watch=lambda x: None):
+    return jax.lax.while_loop(lambda x: x < limit, lambda x: watch(x) or 2 * x, 1.0)
+
+
+def with_noise_from_rbg(h):
+    keys = jax.vmap(lambda seed: jax.random.key(seed, impl="rbg"))(h[:, 0].astype(int))
+    return (h * jax.vmap(jax.random.normal)(keys)[:, None]).mean()
 
 
 def filled_beyond(dy):
@@ -70,6 +75,8 @@ INDEPENDENT = {
     "gradient scaled by a constant": lambda h, key: optax.scale_gradient(h, 0.5).mean(),
     "gradient scaled by its own row": lambda h, key: with_residual(lambda dy, r: dy / abs(r).max(1)[:, None])(h).mean(),
     "loop that is not known": lambda h, key: (h * doubled_until(100)).mean(),
+    "loop that prints": lambda h, key: (h * doubled_until(100, lambda x: jax.debug.print("{}", x))).mean(),
+    "relu in bfloat16": lambda h, key: jax.nn.relu(h.astype("bfloat16"))[:, 1:].mean(),
     "barrier": lambda h, key: jnp.multiply(*jax.lax.optimization_barrier((h, h + 1))).mean(),
     "constant on a device": lambda h, key: (h * TABLES[0]).mean(),
     "rows merged": lambda h, key: jnp.square(h.reshape(-1, 4)).mean(),
@@ -118,6 +125,7 @@ COUPLED = {
     "gradient rounded": lambda h, key: with_derivative(lambda dy: jax.lax.reduce_precision(dy, 4, 3))(h).mean(),
     "gradient filled by a gather": lambda h, key: with_derivative(filled_beyond)(h).mean(),
     "gradient plus a counter": lambda h, key: with_derivative(plus_counter)(h).mean(),
+    "noise from rbg keys": lambda h, key: with_noise_from_rbg(h),
     "rows counted by a sum": lambda h, key: h.mean() + 1 / jnp.ones_like(h[:, 0]).sum(),
     "rows counted by a loop": lambda h, key: (h * jax.lax.fori_loop(0, len(h), lambda i, c: c + 1, 0.0)).mean(),
     "rows counted in a loop that is not known": lambda h, key: (h * doubled_until(len(h))).mean(),
@@ -138,7 +146,7 @@ COUPLED = {
 
 def limit_at_single_rows(init, loss, batch):
     cuts = Graph(Objective(init, loss, SGD, batch, None), "cpu").cuts
-    cuts.confirm(8, 1)
+    cuts.try_cut(8, 1)
     return cuts.limit("batch")
 
 
@@ -154,6 +162,43 @@ def test_rows_are_split_only_where_the_trace_shows_them_independent(name):
 @pytest.mark.parametrize("model", [stock.gpt, stock.encoder_decoder])
 def test_a_model_of_stock_layers_can_be_cut_to_single_rows(model):
     assert limit_at_single_rows(*model()) is None
+
+
+def test_a_gradient_that_is_taken_from_some_rows_is_no_sum():
+    shifted = jax.custom_vjp(lambda x, bias: x + bias)
+    shifted.defvjp(lambda x, bias: (x + bias, None), lambda _, dy: (dy, dy.take(np.arange(2), 0, mode="clip").sum(0)))
+    limit = limit_at_single_rows(lambda key: jnp.ones(3), lambda b, x, key: (shifted(x, b) * x).mean(), np.ones((8, 3)))
+    assert limit.reason == "gather reduces over batch"
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="it cannot differentiate a function that makes a ref")
+def test_what_passes_through_a_ref_is_not_seen_and_so_not_cut():
+    def loss(scale, x, key):
+        held = jax.new_ref(jnp.zeros(()))
+        held[...] = float(len(x))
+        return (x * scale * held[...]).mean()
+
+    assert "reads state" in limit_at_single_rows(lambda key: jnp.ones(3), loss, np.ones((8, 3))).reason
+
+
+def test_a_bfloat16_weight_that_a_stage_does_not_read_is_not_taken_for_one_that_it_moves():
+    tiny, stages = Tiny("llama", dtype="bfloat16", tied=False), nn.LANGUAGE_MODEL_STAGES
+
+    def init(key):
+        return jax.tree.map(lambda x: x.astype("bfloat16"), tiny.init(key))
+
+    job = spmdplan.parallelize(init, stages.loss, SGD, tiny.batch(), stages=stages, **pinned(cp=2, microbatches=2))
+    assert "may change the result" not in str(job.plan)
+
+
+def test_the_rows_keys_give_one_devices_dropout_where_the_default_keys_are_rbg():
+    stages = spmdplan.Stages(
+        lambda w: w, lambda w, x, keys: x, lambda w, h, x, keys: nn.dropout(h * w, 0.5, keys), lambda w, h, x: h.mean()
+    )
+    with jax.default_prng_impl("rbg"):
+        x, pins = stock.IMAGES["images"], pinned(dp=2, pp=2, microbatches=2)
+        job = spmdplan.parallelize(lambda key: jnp.ones((2, 3)), stages.loss, SGD, x, stages=stages, **pins)
+        assert "may change the result" not in str(job.plan) and job.verify()
 
 
 def wide_job(loss):

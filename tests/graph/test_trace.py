@@ -59,5 +59,5 @@ def test_depth_costs_the_trace_nothing_and_tokens_meet_only_in_attention(family)
     shallow, deep = (Graph(Tiny(family, layers=n).job(optax.sgd(1))._objective, "cpu") for n in (2, 500))
     assert [len(s.ops) for s in shallow.segments] == [len(s.ops) for s in deep.segments]
     assert deep.cuts.limit("batch") is deep.cuts.limit("length") is None
-    assert deep.cuts.confirm(16, 1) and deep.cuts.confirm(16, 4)
+    assert deep.cuts.try_cut(16, 1) and deep.cuts.try_cut(16, 4)
     assert all(op.understood for segment in deep.segments for op in segment.ops)

@@ -30,7 +30,7 @@ def job_on(**pins):
     def init(key):
         return {"stack": jnp.asarray(STACK), "a/b [1]\\": jnp.arange(40, dtype=jnp.bfloat16)}
 
-    return spmdplan.parallelize(init, STAGES.loss, optax.sgd(1), np.ones((6, 40)), stages=STAGES, **pinned(**pins))
+    return spmdplan.parallelize(init, STAGES.loss, optax.sgd(1), np.ones((12, 40)), stages=STAGES, **pinned(**pins))
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +94,23 @@ def test_a_checkpoint_that_was_left_without_its_manifest_opens_and_is_not_change
     before = contents(".")
     assert_restores(job, path)
     assert contents(".") == before
+
+
+@pytest.mark.parametrize("pins", [{"dp": 2}, {"dp": 2, "fsdp": 2, "pp": 3}], ids=["dp", "dp x fsdp x pp"])
+def test_replicas_that_have_drifted_apart_are_saved_as_the_first(pins):
+    job = job_on(**pins)
+    state = job.init(jax.random.key(0))
+    stack = state.params["stack"]
+    pieces = [shard.data + shard.replica_id for shard in stack.addressable_shards]
+    drifted = jax.make_array_from_single_device_arrays(stack.shape, stack.sharding, pieces)
+    job.save("saved", state._replace(params=state.params | {"stack": drifted}))
+    assert_restores(job, "saved")
+
+
+def test_a_name_that_is_too_long_to_save_under_is_reported(job, state):
+    with pytest.raises(spmdplan.SpmdplanError, match="File name too long"):
+        job.save("x" * 245, state)
+    assert os.listdir() == []
 
 
 def test_a_changed_bit_anywhere_is_refused_or_changes_nothing(job, state):
