@@ -6,7 +6,7 @@ import contextlib
 from spmdplan.config.schema import Pins
 from spmdplan.errors import InputError
 from spmdplan.layout.cluster import GIB, Cluster
-from spmdplan.layout.rules import LENGTH, MESH_AXES
+from spmdplan.layout.rules import BATCH, LENGTH, MESH_AXES, divisors
 from spmdplan.planner.pricing import Price, Pricer
 from spmdplan.planner.search import Search
 from spmdplan.planner.space import Space
@@ -23,6 +23,8 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
     found = [f"free parallel.{key}" for key in pinned if _fits(pricer, _freed(pins, [key]))]
     if not found and len(pinned) > 1 and _fits(pricer, _freed(pins, pinned)):
         found.append("free the pins in [parallel]")
+    if reason := _obstacle_to_microbatches(pricer, pins):
+        found.append(f"change the loss so that it allows more microbatches ({reason}; see docs/your-model.md)")
 
     if cluster.hardware.memory_gib is not None:  # else more devices only share the same host
         held = [axis for axis in MESH_AXES if axis in pinned]
@@ -35,6 +37,15 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
         found.append(f"use data.seq_len = {length}")
     needed = memory["peak"] / (1 - memory["reserve"] / memory["capacity"]) / cluster.hardware.pool_fraction
     return [*found, f"use devices with {needed * 1.005 / GIB:.3g} GiB of memory".replace("e+0", "e")]
+
+
+def _obstacle_to_microbatches(pricer: Pricer, pins: Pins) -> str | None:
+    """Why the batch is cut no further, if a finer cut would fit. A pinned count is priced even where it is refused."""
+    if pins.microbatches or not (limit := pricer.graph.cuts.limit(BATCH)):
+        return None
+    finer = [count for count in divisors(pricer.graph.objective.rows) if count > limit.most_parts]
+    tries = (pins.model_copy(update={"microbatches": count}) for count in finer[::-1][:_MOST_TRIES])
+    return limit.reason if any(_fits(pricer, pinned) for pinned in tries) else None
 
 
 def _least_devices(pricer: Pricer, pins: Pins, least: float) -> int | None:

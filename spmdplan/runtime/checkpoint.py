@@ -17,7 +17,7 @@ import numpy as np
 
 from spmdplan.errors import InputError, SpmdplanError
 from spmdplan.runtime import checksums, hosts
-from spmdplan.runtime.store import DRAFT, NEW, PlainFolder, Store
+from spmdplan.runtime.store import DRAFT, NEW, PlainFolder, Store, cause_of
 
 FORMAT = 1
 _METADATA = "_CHECKPOINT_METADATA"
@@ -260,5 +260,5 @@ class Reader:
         except InputError:
             raise
         except ValueError as error:
-            cause = re.split(r" \[(source locations|tensorstore_spec)", str(error))[0][:200]
+            cause = cause_of(error)
             raise InputError(f"{self.path} is damaged: {name} cannot be read ({cause}); {self._remedy}") from None

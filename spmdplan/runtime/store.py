@@ -63,6 +63,15 @@ class Store:
         return folder
 
 
+def cause_of(error: ValueError) -> str:
+    """TensorStore's status, and the file inside the checkpoint if it names one. Its paths may be temporary links."""
+    if not (status := re.match(r"([A-Z_]+): ", str(error))):
+        return str(error)
+    file = re.search(r'/((ocdbt\.process_\d+/)?(d/\w+|manifest\.ocdbt))"', str(error))
+    words = status[1].lower().replace("_", " ")
+    return f"{file[1]}: {words}" if file else words
+
+
 def _host_stores(checkpoint: Path) -> list[Path]:
     """Of a checkpoint with no manifest. A backslash once sent them to where a slash in its place would lead."""
     astray = os.path.abspath(checkpoint).replace("\\", "/")

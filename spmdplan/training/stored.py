@@ -1,5 +1,7 @@
 """A run as its checkpoint describes it, for the commands that come after training."""
 
+import itertools
+import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
@@ -57,5 +59,6 @@ def _way_back(folder: Folder, step: int) -> str:
     if not (earlier := [own for own in folder.steps() if own < step]):
         return "there is no earlier checkpoint, and `train --fresh` starts again"
     path = str(folder.checkpoint(step).absolute())
-    move = shlex.join(["mv", path, f"{path}.damaged"])
+    names = (f"{path}.damaged" if n == 1 else f"{path}.damaged-{n}" for n in itertools.count(1))
+    move = shlex.join(["mv", path, next(itertools.filterfalse(os.path.lexists, names))])
     return f"to use step {earlier[-1]}, give eval, sample or export --step {earlier[-1]}, or before train run: {move}"

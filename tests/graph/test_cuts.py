@@ -79,6 +79,7 @@ INDEPENDENT = {
     "relu in bfloat16": lambda h, key: jax.nn.relu(h.astype("bfloat16"))[:, 1:].mean(),
     "barrier": lambda h, key: jnp.multiply(*jax.lax.optimization_barrier((h, h + 1))).mean(),
     "constant on a device": lambda h, key: (h * TABLES[0]).mean(),
+    "picked by label": lambda h, key: jnp.take_along_axis(h, h.argmax(1)[:, None], 1).mean(),
     "rows merged": lambda h, key: jnp.square(h.reshape(-1, 4)).mean(),
 }
 COUPLED = {
@@ -223,6 +224,14 @@ def test_a_cut_that_would_change_the_gradient_is_not_taken_even_to_fit(loss, mos
     plan = wide_job(loss).plan.to_dict()
     assert not plan["fits"] and plan["layout"]["microbatches"] == most
     assert any(note in line for line in plan["notes"])
+    assert "allows more microbatches" in plan["remedies"][0] and note.partition(": ")[2] in plan["remedies"][0]
+
+
+def test_a_change_of_the_loss_is_no_remedy_where_microbatches_would_not_fit_either():
+    cluster = {"device": "cpu", "devices": 1, "memory_gib": 0.002}
+    x, init = np.ones((4, 2**20), "f4"), lambda key: jnp.ones(2**20)
+    plan = spmdplan.parallelize(init, lambda w, x, key: (w * x).sum(), SGD, x, cluster=cluster).plan.to_dict()
+    assert plan["remedies"] and not any("microbatches" in remedy for remedy in plan["remedies"])
 
 
 def test_a_loss_that_changes_only_in_smaller_parts_is_cut_as_far_as_it_allows():

@@ -127,6 +127,13 @@ def test_a_changed_bit_anywhere_is_refused_or_changes_nothing(job, state):
     assert any("params.stack does not match its checksum" in message for message in refused)
 
 
+def test_a_missing_file_is_named_by_its_place_in_the_checkpoint(job, state):
+    job.save("saved [1]", state)
+    shutil.rmtree("saved [1]/d")
+    with pytest.raises(spmdplan.InputError, match=r"cannot be read \(d/\w+: not found\); restore an earlier one"):
+        job.restore("saved [1]")
+
+
 def test_a_damaged_layer_is_refused_on_any_layout_and_when_it_is_read_alone(job, state):
     job.save("saved", state)
     [(path, whole)] = [(path, data) for path, data in contents("saved").items() if STACK[1, 0, :2].tobytes() in data]

@@ -96,10 +96,12 @@ def test_another_run_in_the_same_folder_is_refused_by_name_and_changes_nothing(k
 
 
 def test_a_damaged_checkpoint_is_named_and_nothing_is_changed(moved):
-    largest = max(contents("runs/run/checkpoints/3"), key=os.path.getsize)
-    os.truncate(largest, 100)
+    """The file is found by its contents, since the largest may be an earlier index that nothing reads."""
+    row = Reader(Path("runs/run/checkpoints/3")).read("params.tokens")[100, :3].tobytes()
+    [path] = [path for path, data in contents("runs/run/checkpoints/3").items() if row in data]
+    os.truncate(path, 100)
     before = contents("runs")
-    with pytest.raises(spmdplan.InputError, match="checkpoints/3 is damaged"):
+    with pytest.raises(spmdplan.InputError, match=r"checkpoints/3 is damaged: \S+ cannot be read \(out of range\)"):
         spmdplan.train(AWKWARD, on(1))
     assert contents("runs") == before
 
@@ -112,6 +114,7 @@ def test_a_checkpoint_with_a_changed_bit_is_refused_with_a_command_that_leads_to
     table = np.asarray(whole.params().tokens[...]).tobytes()
     [(path, data)] = [(path, data) for path, data in contents(whole.out / "checkpoints/3").items() if table in data]
     flip_a_bit(path, data.index(table) + 100)
+    (whole.out / "checkpoints/3.damaged").mkdir()
     before = contents(".")
     for use in (
         lambda: spmdplan.export(whole.out, "hub"),
@@ -123,7 +126,7 @@ def test_a_checkpoint_with_a_changed_bit_is_refused_with_a_command_that_leads_to
     assert contents(".") == before
     subprocess.run(str(refusal.value).partition("run: ")[2], shell=True, check=True)
     assert curve(spmdplan.train(tables)) == curve(whole)
-    assert sorted(os.listdir(whole.out / "checkpoints")) == ["1", "2", "3", "3.damaged"]
+    assert sorted(os.listdir(whole.out / "checkpoints")) == ["1", "2", "3", "3.damaged", "3.damaged-2"]
 
 
 def test_a_finished_run_says_so_more_steps_extend_it_and_fresh_moves_it_aside(capsys):
