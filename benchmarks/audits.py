@@ -7,7 +7,7 @@ from typing import Any
 import harness
 
 import spmdplan
-from spmdplan.layout.rules import MESH_AXES
+from spmdplan.layout.axes import MESH_AXES
 from spmdplan.report.plan import layout_text
 
 SP = {"sequence_parallel": True}

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from spmdplan.checks.verify import Verification
     from spmdplan.job import Job
     from spmdplan.layout.mesh import simulate
-    from spmdplan.nn.loss import Weighted
-    from spmdplan.nn.staged import Stages
+    from spmdplan.model.loss import Weighted
+    from spmdplan.model.stages import Stages
     from spmdplan.planner.plan import Plan
     from spmdplan.runs import Run, evaluate, export, sample, tokenize, train
     from spmdplan.training.evaluate import Evaluation
@@ -56,9 +56,9 @@ _HOMES = {
     "Evaluation": "training.evaluate",
     "Job": "job",
     "Plan": "planner.plan",
-    "Stages": "nn.staged",
+    "Stages": "model.stages",
     "Verification": "checks.verify",
-    "Weighted": "nn.loss",
+    "Weighted": "model.loss",
     "simulate": "layout.mesh",
 }
 

@@ -18,10 +18,10 @@ from spmdplan.config.load import Config, Source, load, naming
 from spmdplan.config.schema import ClusterTable, Gradients, Pins, Question, read_table
 from spmdplan.errors import InputError
 from spmdplan.job import Job
+from spmdplan.layout.axes import MESH_ORDERS
 from spmdplan.layout.cluster import Cluster
-from spmdplan.layout.rules import MESH_ORDERS
-from spmdplan.nn.objective import Objective
-from spmdplan.nn.staged import Stages
+from spmdplan.model.objective import Objective
+from spmdplan.model.stages import Stages
 from spmdplan.planner.plan import Plan, layout_of, make_plan, trace, with_entries
 from spmdplan.planner.saved import SavedPlan
 from spmdplan.planner.sizing import budget, compared

@@ -16,13 +16,14 @@ from spmdplan.config.cluster import attached_devices, named_hardware, resolve_cl
 from spmdplan.config.schema import ClusterTable
 from spmdplan.errors import DoesNotFitError, InputError
 from spmdplan.layout.mesh import build_mesh
-from spmdplan.nn.form import is_key
-from spmdplan.nn.objective import Objective
+from spmdplan.model.objective import Objective
+from spmdplan.model.tree import is_key
 from spmdplan.planner.plan import Plan, layout_of, require_fit
 from spmdplan.report.units import size
-from spmdplan.runtime.checkpoint import Reader, save_over
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
+from spmdplan.storage.checkpoint import Reader, save_over
+from spmdplan.storage.portable import Portable
 
 
 class Job:
@@ -95,14 +96,14 @@ class Job:
     def save(self, path: str | os.PathLike[str], state: State) -> None:
         """Writes a checkpoint that any layout can restore. It replaces an earlier one there, and nothing else."""
         self._require_live(state)
-        save_over(Path(path).expanduser(), self._program.portable.entries(state))
+        save_over(Path(path).expanduser(), Portable(self._program).entries(state))
 
     def restore(self, path: str | os.PathLike[str]) -> State:
         self._require_room()
         reader = Reader(Path(os.path.realpath(Path(path).expanduser())))
-        if extra := sorted(set(reader.about["arrays"]).difference(self._program.portable.names)):
+        if extra := sorted(set(reader.about["arrays"]).difference(Portable(self._program).names)):
             raise InputError(f"{path} has {extra[0]}, which this job lacks, so it is of another model or optimizer")
-        return self._program.restore(reader.sharded)
+        return Portable(self._program).state(reader.sharded)
 
     def _require_live(self, state: State) -> None:
         if not isinstance(state, State) or state.params.keys() != self._objective.shapes.keys():

@@ -25,11 +25,12 @@ from spmdplan.report.progress import tokenizing
 from spmdplan.report.units import printable
 from spmdplan.runtime import hosts
 from spmdplan.runtime.cache import use_compilation_cache
+from spmdplan.storage import export as exporting
+from spmdplan.storage.portable import Portable
+from spmdplan.storage.stored_run import StoredRun
 from spmdplan.training import evaluate as evaluation
-from spmdplan.training import export as exporting
 from spmdplan.training.feed import Feed
 from spmdplan.training.sample import continued
-from spmdplan.training.stored import StoredRun
 from spmdplan.training.trainer import Trainer
 
 
@@ -96,7 +97,7 @@ def evaluate(run: PathLike, overrides: Overrides = None, *, step: int | None = N
         streams = hosts.patiently(lambda: _held_out(stored, config))
         use_compilation_cache()
         program = job_of(config)._program
-        params = program.portable.params(stored.reader.sharded)
+        params = Portable(program).params(stored.reader.sharded)
         return evaluation.evaluate(program, params, streams, config.data, stored.step)
 
 
@@ -120,7 +121,7 @@ def sample(
     if attached_devices(config.cluster)[0].platform == "cpu" and not overrides:  # simulated devices only slow it
         config = replace(config, cluster=config.cluster.model_copy(update={"devices": 1}))
     job = job_of(config)
-    model = job._objective.params(job._program.portable.unpadded_params(stored.reader.sharded))
+    model = job._objective.params(Portable(job._program).unpadded_params(stored.reader.sharded))
     return continued(model, tokenizer, prompt, config.model.sizes.vocab, config.data.seq_len, table)
 
 

@@ -21,7 +21,7 @@ from spmdplan.errors import DoesNotFitError, InputError
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.mesh import build_mesh
-from spmdplan.nn.objective import Objective
+from spmdplan.model.objective import Objective
 from spmdplan.report.audit import audit_text
 from spmdplan.report.html.audit import audit_html
 from spmdplan.runtime.step import Program
@@ -124,7 +124,7 @@ def audit_plan(
     stand_ins, mesh = list(target.stand_ins), build_mesh(layout.strategy, target.devices, layout.mesh_order)
     if target.devices[0].platform != cluster.hardware.platform:
         layout = replace(layout, compiler_options={})
-    lacks_cudnn = any(name.startswith("cudnn") for name in plan["kernels"]) and not target.has_cudnn
+    lacks_cudnn = "cudnn" in layout.attention_kernels and not target.has_cudnn
     if lacks_cudnn:
         stand_ins.append("a kernel with the same buffers for cuDNN attention, which compiles only on a GPU")
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("2", "3"):

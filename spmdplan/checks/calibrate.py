@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from spmdplan.layout.cluster import Cluster, hardware_text, known_hardware
-from spmdplan.layout.layout import Strategy
 from spmdplan.layout.mesh import Device, build_mesh, chip_of, sharding
+from spmdplan.layout.strategy import Strategy
 from spmdplan.nn.attention import attention_work
-from spmdplan.nn.attention_kernels import KERNELS, choose_kernel
-from spmdplan.planner import timing
+from spmdplan.ops.attention_kernels import KERNELS, choose_kernel
+from spmdplan.planner.cost import timing
 from spmdplan.report.units import printable
 
 SIMULATED = 8  # devices, where there is no accelerator
@@ -51,7 +51,7 @@ class _Bench:
         self._scale = _CPU if self._is_cpu else _ACCELERATOR
         node = cluster.hardware.devices_per_node
         near = len(devices) if len(devices) % node else node
-        self._strategy = Strategy(dp=len(devices) // near, tp=near)
+        self._strategy = Strategy.of(dp=len(devices) // near, tp=near)
         self._mesh = build_mesh(self._strategy, devices)
 
     @property
@@ -116,7 +116,7 @@ class _Bench:
         }
 
     def network(self) -> dict[str, float]:
-        if self._strategy.dp == 1:
+        if self._strategy.row_ways == 1:
             return {}
         hardware, (latency, slowness) = self._start.hardware, self._beside_model("dp")
         return {

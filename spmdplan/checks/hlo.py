@@ -13,11 +13,11 @@ import numpy as np
 import optax
 
 from spmdplan.checks.hlo_module import Computation, Instruction, Module, taken_share
-from spmdplan.layout.rules import MESH_AXES, Axes
-from spmdplan.nn import axes as pinning
+from spmdplan.layout.axes import MESH_AXES, Axes
+from spmdplan.ops import modes
 
 KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "ragged-all-to-all", "collective-permute")
-LIBRARIES = (pinning.__file__, *flax.__path__, *optax.__path__)  # whose lines say less than their callers' do
+LIBRARIES = (modes.__file__, *flax.__path__, *optax.__path__)  # whose lines say less than their callers' do
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from spmdplan.checks.hlo import KINDS, group_of
 from spmdplan.checks.hlo_module import Computation, Instruction, Module
+from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Cluster
-from spmdplan.layout.rules import Axes
-from spmdplan.nn.attention_kernels import STAND_IN, stand_in_flops
-from spmdplan.planner import timing
+from spmdplan.ops.attention_kernels import STAND_IN, stand_in_flops
+from spmdplan.planner.cost import timing
 
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all", "partition-id"}
 _MATMULS = {"dot", "convolution", "ragged-dot"}

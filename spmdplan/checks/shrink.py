@@ -4,12 +4,13 @@ Head counts stay. Every other size keeps its remainder by the mesh axes, so what
 """
 
 from dataclasses import asdict, replace
-from typing import Any
 
 from spmdplan.config.load import Config
 from spmdplan.config.schema import Pins
-from spmdplan.layout.layout import Layout, Strategy
-from spmdplan.layout.rules import MESH_AXES, divisors
+from spmdplan.layout.axes import MESH_AXES, axes_that_split
+from spmdplan.layout.layout import Layout
+from spmdplan.layout.rules import divisors
+from spmdplan.layout.strategy import Strategy
 
 MAX_DEVICES = 32
 _MAX_PARAMETERS = 10**7
@@ -29,7 +30,7 @@ def shrink(config: Config, layout: Layout, parameters: int) -> tuple[Config, lis
         small = replace(
             small, microbatches=min(small.microbatches, 2 * small.pp), virtual_stages=min(small.virtual_stages, 2)
         )
-        rows = small.dp * small.fsdp * small.microbatches * layout.block_parts
+        rows = small.row_ways * small.microbatches * layout.block_parts
         length = _reduced(data.seq_len, min(_SEQ_LEN, max(16, _MAX_TOKENS // rows)), small.tp * small.cp)
         train, data = (train.model_copy(update={"global_batch": rows}), data.model_copy(update={"seq_len": length}))
         places = small.pp * small.chunks
@@ -43,7 +44,7 @@ def shrink(config: Config, layout: Layout, parameters: int) -> tuple[Config, lis
             vocab=_reduced(sizes.vocab, 512, small.devices),
         )
 
-    pins = Pins(**asdict(small), rules=config.parallel.rules)
+    pins = Pins(**small.to_dict(), rules=config.parallel.rules)
     result = replace(config, model=replace(config.model, sizes=sizes), data=data, train=train, parallel=pins)
     result = replace(result, cluster=config.cluster.model_copy(update={"devices": small.devices}))
     before, after = _settings(config, strategy), _settings(result, small)
@@ -57,7 +58,7 @@ def _settings(config: Config, strategy: Strategy) -> dict[str, object]:
         "data.seq_len": config.data.seq_len,
         "train.global_batch": config.train.global_batch,
         "train.gradient_dtype": config.train.gradient_dtype,
-        **{f"parallel.{key}": value for key, value in asdict(strategy).items()},
+        **{f"parallel.{key}": value for key, value in strategy.to_dict().items()},
     }
 
 
@@ -67,10 +68,13 @@ def _reduced(size: int, target: int, modulus: int) -> int:
 
 
 def _fewer_devices(strategy: Strategy, most: int) -> Strategy:
-    """Cuts the largest axis again and again, tp last, and keeps every axis above 1 for as long as it can."""
-    sizes: dict[str, Any] = dict(strategy.sizes)
-    while (strategy := replace(strategy, **sizes)).devices > most:
-        axis = max(MESH_AXES, key=lambda axis: (sizes[axis] > 2, sizes[axis] > 1, axis != "tp", sizes[axis]))
+    """Cuts the largest axis again and again, and keeps every axis above 1 for as long as it can.
+
+    An axis that splits the model's own dimensions goes last, since its size decides what is padded.
+    """
+    sizes, by_rules = dict(strategy.sizes), axes_that_split(None)
+    while (strategy := strategy.changed(**sizes)).devices > most:
+        axis = max(MESH_AXES, key=lambda axis: (sizes[axis] > 2, sizes[axis] > 1, axis not in by_rules, sizes[axis]))
         sizes[axis] = max(divisors(sizes[axis])[-2], 2 if sizes[axis] > 2 else 1)
     if strategy.chunks > 1 and strategy.microbatches % strategy.pp:
         return replace(strategy, microbatches=2 * strategy.pp)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import jax
@@ -10,8 +9,9 @@ import numpy as np
 
 from spmdplan.checks.result import Result
 from spmdplan.layout.layout import Layout
-from spmdplan.nn.form import is_key
-from spmdplan.nn.objective import Extras, Objective, Weights, as_weighted
+from spmdplan.model.loss import as_weighted
+from spmdplan.model.objective import Objective, SideResults, Weights
+from spmdplan.model.tree import is_key
 from spmdplan.report.verification import verification_text
 from spmdplan.runtime.step import Program
 
@@ -63,7 +63,7 @@ def _fails_only_near_zero(gradients: Mapping[str, Any], reference: Mapping[str, 
 def verify_program(objective: Objective, layout: Layout, program: Program, batch: Any) -> Verification:
     """The reference shares no kernel, constraint or schedule with the program: it is `jax.grad` of the loss."""
 
-    def mean_loss(weights: Weights, carried: Weights, batch: Any, key: jax.Array) -> tuple[jax.Array, Extras]:
+    def mean_loss(weights: Weights, carried: Weights, batch: Any, key: jax.Array) -> tuple[jax.Array, SideResults]:
         result, extras = objective.whole(weights, carried, batch, key)
         loss = as_weighted(result)
         return loss.sum / loss.weight, extras
@@ -100,7 +100,7 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
             "worst_gradient_error": _finite(worst),
             "loss_error": _finite(loss_error),
             "tolerance": TOLERANCE,
-            "layout": asdict(layout.strategy),
+            "layout": layout.strategy.to_dict(),
             "shrunk": [],
             "caveat": layout.caveat,
             "gradient_errors": {path: _finite(error) for path, error in errors.items()},

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from spmdplan.config.values import (
     Amount,
@@ -20,9 +20,9 @@ from spmdplan.config.values import (
     within,
 )
 from spmdplan.errors import InputError, suggest
-from spmdplan.layout.layout import Remat, ScheduleName
+from spmdplan.layout.axes import AXIS_NAMES, MESH_AXES
 from spmdplan.layout.mesh import MAX_SIMULATED_DEVICES
-from spmdplan.layout.rules import MESH_AXES
+from spmdplan.layout.strategy import Remat, ScheduleName
 
 Steps = Annotated[Whole, within(0, 2**31 - 1)]
 Devices = Annotated[Whole, within(1, 2**20)]
@@ -138,21 +138,25 @@ class ClusterTable(Table):
     memory_gib: Measure | None = None
 
 
-class Pins(Table):
-    """`[parallel]`. Whatever is None, the planner chooses."""
+_AXIS_KEYS: dict[str, Any] = dict.fromkeys(AXIS_NAMES, (Devices | None, None))
+_AxisPins: Any = create_model("AxisPins", __base__=Table, **_AXIS_KEYS)
 
-    dp: Devices | None = None
-    fsdp: Devices | None = None
-    tp: Devices | None = None
-    cp: Devices | None = None
-    pp: Devices | None = None
+
+class Pins(_AxisPins):
+    """`[parallel]`: a key for each mesh axis, and those below. Whatever is None, the planner chooses."""
+
     zero: Annotated[Whole, within(0, 3)] | None = None
     sequence_parallel: Flag | None = None
     microbatches: Size | None = None
     remat: Annotated[Remat, one_of("none", "selective", "full")] | None = None
     schedule: Annotated[ScheduleName, one_of("1f1b", "gpipe")] | None = None
     virtual_stages: Annotated[Whole, within(1, 1024)] | None = None
-    rules: dict[str, Annotated[tuple[Annotated[str, one_of(*MESH_AXES)], ...], Listed]] = {}
+    rules: dict[str, Annotated[tuple[Annotated[str, one_of(*MESH_AXES)], ...], Listed]] = Field(default={})
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Those of the pinned mesh axes, in mesh order."""
+        return {axis: size for axis in MESH_AXES if (size := getattr(self, axis))}
 
     @model_validator(mode="after")
     def _has_no_third_stage(self) -> Self:

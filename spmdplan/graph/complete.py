@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from spmdplan.errors import InputError
 from spmdplan.graph.ops import Op, Tensor
 from spmdplan.layout.rules import Names
-from spmdplan.nn.axes import NAMES_MARK
+from spmdplan.ops.modes import NAMES_MARK
 
 Dimension = tuple[Tensor, int]
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from spmdplan.graph.independence import Coupling, check_apart
 from spmdplan.graph.ops import Segment
 from spmdplan.graph.outline import Parts, check_alike
-from spmdplan.layout.rules import BATCH, LENGTH, divisors
-from spmdplan.nn.objective import Objective
+from spmdplan.layout.axes import BATCH, LENGTH
+from spmdplan.layout.rules import divisors
+from spmdplan.model.objective import Objective
 
 
 class Limit(NamedTuple):

@@ -10,8 +10,8 @@ from jax.extend.core import Literal
 
 from spmdplan.graph.ops import Kind, Labels, Op, Tensor
 from spmdplan.graph.primitives import Params, describe
-from spmdplan.nn.form import is_key
-from spmdplan.nn.jaxprs import body_key, opened
+from spmdplan.model.tree import is_key
+from spmdplan.passes.jaxprs import body_key, opened
 
 _REAL = (jnp.floating, jnp.integer, jnp.bool)
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from spmdplan.layout.rules import Names, Shape
-from spmdplan.nn.declared import Kernel
+from spmdplan.ops.declared import Kernel
 
 Labels = tuple[Hashable | None, ...]
 

@@ -11,7 +11,7 @@ import jax
 from spmdplan.errors import InputError
 from spmdplan.graph.flatten import flatten, tensor_of
 from spmdplan.graph.ops import Op
-from spmdplan.nn.objective import Objective
+from spmdplan.model.objective import Objective
 
 
 @dataclass(frozen=True)

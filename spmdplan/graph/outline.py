@@ -28,8 +28,8 @@ from spmdplan.graph.linearity import flowing, rounds_coarsely
 from spmdplan.graph.ops import Op, Segment, Tensor
 from spmdplan.graph.primitives import ELEMENTWISE
 from spmdplan.layout.rules import Shape
-from spmdplan.nn.form import is_key
-from spmdplan.nn.jaxprs import opened
+from spmdplan.model.tree import is_key
+from spmdplan.passes.jaxprs import opened
 
 Parts = Mapping[str, int]  # into how many each named dimension of the batch is cut
 

@@ -17,15 +17,16 @@ from spmdplan.graph.flatten import flatten, needed, tensor_of
 from spmdplan.graph.linearity import zeros_of
 from spmdplan.graph.ops import Op, Segment, Tensor
 from spmdplan.graph.outline import Parts
+from spmdplan.layout.axes import BATCH, LAYERS, LENGTH
 from spmdplan.layout.cluster import Chip
-from spmdplan.layout.layout import Remat
-from spmdplan.layout.rules import BATCH, LENGTH
-from spmdplan.nn.axes import NAMES_MARK, Planning, use_mode
-from spmdplan.nn.form import abstract_key
-from spmdplan.nn.objective import Objective, Weights, as_weighted
-from spmdplan.nn.parameters import LAYERS
-from spmdplan.nn.remat import checkpointed
-from spmdplan.nn.staged import row_keys
+from spmdplan.layout.strategy import Remat
+from spmdplan.model.keys import row_keys
+from spmdplan.model.loss import as_weighted
+from spmdplan.model.objective import Objective, Weights
+from spmdplan.model.tree import abstract_key
+from spmdplan.ops.declared import Attention
+from spmdplan.ops.modes import NAMES_MARK, Planning, use_mode
+from spmdplan.ops.remat import checkpointed
 
 _TURN = "spmdplan.backward"  # marks where the backward pass starts
 
@@ -79,8 +80,10 @@ class Graph:
         return self._blocks[remat]
 
     @property
-    def attention_kernels(self) -> list[str]:
-        return sorted({op.kernel.name for s in self.segments for op in s.forward if op.kernel and op.kernel.spans})
+    def attentions(self) -> dict[str, Attention]:
+        """The model's attention kernels, by the names that people see."""
+        kernels = (op.kernel for segment in self.segments for op in segment.forward if op.kernel)
+        return {kernel.name: kernel.attention for kernel in kernels if kernel.attention}
 
     @cached_property
     def lengths(self) -> list[int]:

@@ -15,9 +15,10 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from spmdplan.errors import InputError
+from spmdplan.layout.axes import MESH_AXES, ROW_AXES, Axes
 from spmdplan.layout.cluster import Chip
-from spmdplan.layout.layout import Strategy
-from spmdplan.layout.rules import MESH_AXES, Axes, Spec
+from spmdplan.layout.rules import Spec
+from spmdplan.layout.strategy import Strategy
 
 Device = Any  # jax.Device is not a type that checkers can follow
 
@@ -105,7 +106,7 @@ def nodes_of(devices: Sequence[Device]) -> list[list[Device]]:
 
 def build_mesh(strategy: Strategy, devices: Sequence[Device], order: Axes = MESH_AXES) -> Mesh:
     """The last axes of `order` stay inside a node, as the planner priced them."""
-    axes = strategy.active(*order) or ("dp",)
+    axes = strategy.active(order) or ROW_AXES[:1]  # one device still needs an axis
     shape = tuple(strategy.sizes[axis] for axis in axes)
     return Mesh(_arrange(shape, nodes_of(devices)), axes, axis_types=(AxisType.Auto,) * len(axes))
 

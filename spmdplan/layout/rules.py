@@ -1,20 +1,12 @@
-"""Mesh axes, and the ordered rules that map logical names onto them."""
+"""The ordered rules that map logical names onto mesh axes, and the shapes that a spec gives."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-MESH_AXES = ("pp", "dp", "fsdp", "cp", "tp")
+from spmdplan.layout.axes import Axes
 
-# Outermost first: neighbours on the last axis are neighbours in the machine. From dp to tp, each axis speaks more
-# often than the one before, or hides less of it. Where pp belongs depends on the microbatches, so each place is priced.
-MESH_ORDERS = (MESH_AXES, ("dp", "pp", "fsdp", "cp", "tp"), ("dp", "fsdp", "pp", "cp", "tp"))
-
-# The two logical names that mean something outside a model: a batch's rows, and a row's tokens.
-BATCH, LENGTH = "batch", "length"
-
-Axes = tuple[str, ...]
 Spec = tuple[Axes, ...]  # for each dimension of a tensor, the mesh axes that split it
 Names = tuple[str | None, ...]  # for each dimension of a tensor, its logical name
 Shape = tuple[int, ...]
@@ -49,6 +41,11 @@ def ways(axes: Iterable[str], sizes: AxisSizes) -> int:
 
 def axes_of(spec: Spec) -> Axes:
     return tuple(axis for axes in spec for axis in axes)
+
+
+def added_axes(before: Spec, after: Spec) -> Axes:
+    """The axes that split a tensor under the second spec and not under the first."""
+    return tuple([axis for old, new in zip(before, after) if old != new for axis in new if axis not in old])
 
 
 def ceil_div(total: int, parts: int) -> int:

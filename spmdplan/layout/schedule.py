@@ -11,8 +11,8 @@ from functools import cached_property
 
 import numpy as np
 
-from spmdplan.layout.layout import Strategy
 from spmdplan.layout.rules import ceil_div
+from spmdplan.layout.strategy import Strategy
 
 IDLE = -1
 

@@ -1,7 +1,7 @@
 """Layers for models that name their dimensions and know nothing else about sharding."""
 
+from spmdplan.model.keys import fold_keys
 from spmdplan.nn.attention import causal_attention
-from spmdplan.nn.axes import named
 from spmdplan.nn.embedding import embed
 from spmdplan.nn.feed_forward import FeedForward, residual
 from spmdplan.nn.hub import HubFormat, HubTensor
@@ -10,7 +10,8 @@ from spmdplan.nn.linear import add_bias, combine, project
 from spmdplan.nn.loss import cross_entropy
 from spmdplan.nn.norms import LayerNorm, RMSNorm
 from spmdplan.nn.parameters import Scope
-from spmdplan.nn.tokens import dropout, fold_keys, positions, rotate
+from spmdplan.nn.tokens import dropout, positions, rotate
+from spmdplan.ops.modes import named
 
 __all__ = [
     "LANGUAGE_MODEL_STAGES",

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from spmdplan.layout.rules import BATCH, Spec, ceil_div, ways
-from spmdplan.nn.attention_kernels import KERNELS, block_length, choose_kernel, document_columns, plain
-from spmdplan.nn.axes import ROWS, Planning, Sharded, current_mode, named, noted
-from spmdplan.nn.declared import Kernel, Work, like
-from spmdplan.nn.remat import ATTENTION
+from spmdplan.layout.axes import BATCH
+from spmdplan.layout.rules import Spec, ceil_div, ways
+from spmdplan.ops.attention_kernels import KERNELS, block_length, choose_kernel, document_columns, plain
+from spmdplan.ops.declared import Attention, Kernel, Work, like
+from spmdplan.ops.modes import ROWS, Planning, Sharded, current_mode, named, noted
+from spmdplan.ops.remat import ATTENTION
 
 _NAMES = (*ROWS, "heads", "head_dim")
-BY_DOCUMENT = " by document"  # ends the name of a kernel that keeps documents apart
 
 
 def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array | None = None) -> jax.Array:
@@ -125,13 +125,14 @@ def attention_work(
 def _declaration(kernel: str, group: int, q: jax.Array, backward: bool, by_document: bool) -> Kernel:
     inputs, documents = "blhd,blkd,blkd", ",bl" * by_document
     return Kernel(
-        f"{kernel} attention" + BY_DOCUMENT * by_document,
+        f"{kernel} attention by document" if by_document else f"{kernel} attention",
         f"{inputs},blhd,blh,blhd{documents}->{inputs}" if backward else f"{inputs}{documents}->blhd,blh",
         partial(attention_work, kernel, group, q.dtype.itemsize, backward, by_document=by_document),
         whole="d",
         spans="l",
         groups=("k", "h"),
         transposes=3 * backward,
+        attention=Attention(kernel, by_document),
     )
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from spmdplan.layout.rules import Names, Spec
-from spmdplan.nn.axes import ROWS, Planning, Sharded, current_mode, named, noted, shard_offset
-from spmdplan.nn.declared import Kernel, Work, like
 from spmdplan.nn.parameters import table_of
+from spmdplan.ops.declared import Kernel, Work, like
+from spmdplan.ops.modes import ROWS, Planning, Sharded, current_mode, named, noted, shard_offset
 
 _LOOKUP = Kernel("embedding", "ve,bl->ble", lambda sizes, cp: Work())
 _SCATTER = Kernel("embedding", "ble,bl->ve", lambda sizes, cp: Work())

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
-from spmdplan.nn.axes import ROWS, named
 from spmdplan.nn.linear import add_bias, combine, project
 from spmdplan.nn.parameters import Scope
 from spmdplan.nn.tokens import dropout
+from spmdplan.ops.modes import ROWS, named
 
 Function = Callable[[jax.Array], jax.Array]
 

@@ -10,9 +10,10 @@ from flax import nnx
 
 from spmdplan.errors import InputError, nearest_values
 from spmdplan.layout.rules import divisors
+from spmdplan.model.loss import Weighted
+from spmdplan.model.stages import Stages
 from spmdplan.nn.hub import HubFormat
-from spmdplan.nn.loss import Weighted, cross_entropy, logits
-from spmdplan.nn.staged import Stages
+from spmdplan.nn.loss import cross_entropy, logits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,9 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.layout.rules import Names, Spec, axes_of
-from spmdplan.nn.axes import ROWS, Mode, Sharded, current_mode, named
 from spmdplan.nn.parameters import names_of, rounded
-from spmdplan.nn.remat import MATMUL, WIDE_MATMUL
+from spmdplan.ops.modes import ROWS, Mode, Sharded, current_mode, named
+from spmdplan.ops.remat import MATMUL, WIDE_MATMUL
 
 
 def project(x: jax.Array, *weights: nnx.Param, wide: bool = False) -> list[jax.Array]:

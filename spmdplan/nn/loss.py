@@ -13,21 +13,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from spmdplan.layout.rules import Axes, Spec, axes_of, ceil_div
-from spmdplan.nn.axes import ROWS, Planning, Sharded, current_mode, noted, shard_offset
-from spmdplan.nn.declared import Kernel, Work, like
+from spmdplan.layout.axes import Axes
+from spmdplan.layout.rules import Spec, axes_of, ceil_div
+from spmdplan.model.loss import Weighted
 from spmdplan.nn.parameters import table_of
+from spmdplan.ops.declared import Kernel, Work, like
+from spmdplan.ops.modes import ROWS, Planning, Sharded, current_mode, noted, shard_offset
 
 GROUP_LOGITS = 2**29  # a GiB of bfloat16: about 4000 tokens of Llama 3's whole vocabulary
 _CHUNKS_IN_GROUP = 4
 _FLOAT16_LIFT = 256.0  # keeps a probability of one in a million above float16's subnormals
-
-
-class Weighted(NamedTuple):
-    """A loss as a sum and what to divide it by, so that unequal parts of a batch add up exactly."""
-
-    sum: Any
-    weight: Any
 
 
 def logits(x: jax.Array, table: nnx.Param) -> jax.Array:

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from spmdplan.nn.axes import ROWS, named
 from spmdplan.nn.parameters import Scope, rounded
+from spmdplan.ops.modes import ROWS, named
 
 
 class RMSNorm(nnx.Module):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from spmdplan.errors import InputError
-from spmdplan.nn.axes import noted
+from spmdplan.layout.axes import LAYERS
+from spmdplan.ops.modes import noted
 
-LAYERS = "layers"
 _TABLE = "vocab", "embed"
 
 

@@ -1,14 +1,12 @@
 """Operations that depend on where a token sits in its row: positions, rotary angles and dropout."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from spmdplan.layout.rules import LENGTH
-from spmdplan.nn.axes import REPLICA, Planning, Sharded, current_mode, named
-from spmdplan.nn.declared import Kernel, Work
+from spmdplan.layout.axes import LENGTH
+from spmdplan.ops.declared import Kernel, Work
+from spmdplan.ops.modes import REPLICA, Planning, Sharded, current_mode, named
 
 _POSITIONS = Kernel("positions", "->l", lambda sizes, cp: Work())
 
@@ -33,11 +31,6 @@ def rotate(x: jax.Array, frequencies: np.ndarray, at: jax.Array | None = None) -
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
-
-
-def fold_keys(keys: jax.Array | None, number: int | jax.Array) -> Any:
-    """New random keys, one for each row, from the rows' keys and a number. None stays None."""
-    return keys if keys is None else jax.vmap(jax.random.fold_in, (0, None))(keys, number)
 
 
 def dropout(x: jax.Array, rate: float, keys: jax.Array | None) -> jax.Array:

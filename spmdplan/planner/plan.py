@@ -6,27 +6,30 @@ import gc
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from spmdplan.config.schema import Pins
 from spmdplan.errors import DoesNotFitError
 from spmdplan.graph.trace import Graph
+from spmdplan.layout.axes import MESH_ORDERS, Axes
 from spmdplan.layout.cluster import Cluster
-from spmdplan.layout.layout import Layout, Placement, Strategy
-from spmdplan.layout.rules import MESH_ORDERS, Axes, padded_shape
+from spmdplan.layout.layout import Layout
+from spmdplan.layout.route import Placement
+from spmdplan.layout.rules import padded_shape
 from spmdplan.layout.schedule import IDLE, Schedule
-from spmdplan.nn.objective import Objective
-from spmdplan.planner.notes import notes
-from spmdplan.planner.pricing import Price, Pricer
-from spmdplan.planner.reasons import what_bounds, why_it_lost
-from spmdplan.planner.remedies import remedies
+from spmdplan.layout.strategy import Strategy
+from spmdplan.model.objective import Objective
+from spmdplan.planner.cost.pricing import Price, Pricer
+from spmdplan.planner.cost.timing import Links
+from spmdplan.planner.explain.notes import notes
+from spmdplan.planner.explain.reasons import what_bounds, why_it_lost
+from spmdplan.planner.explain.remedies import remedies
+from spmdplan.planner.explain.survey import MOST_CANDIDATES, Survey, timeline
 from spmdplan.planner.saved import FORMAT, save
-from spmdplan.planner.search import Search
-from spmdplan.planner.space import Space
-from spmdplan.planner.survey import MOST_CANDIDATES, Survey, timeline
-from spmdplan.planner.timing import Links
+from spmdplan.planner.search.ranking import Search
+from spmdplan.planner.search.space import Space
 from spmdplan.report.html.markup import save_page
 from spmdplan.report.html.plan import plan_html
 from spmdplan.report.plan import misfit_text, plan_text, title
@@ -127,8 +130,8 @@ def make_plan(
         "pinned_rules": {name: list(axes) for name, axes in pins.rules.items()},
         "pinned": [key for key, value in pins if value not in (None, {})],
         "rules": {name: list(axes) for name, axes in layout.rules.pairs},
-        "kernels": graph.attention_kernels,
-        "shardings": {path: _sharding(place, best.strategy) for path, place in layout.parameters.items()},
+        "kernels": sorted(graph.attentions),
+        "shardings": {path: _sharding(place, best.strategy) for path, place in layout.places.items()},
         "stages": _stages(best.strategy, objective.layers),
         "collectives": [collective._asdict() | {"axes": list(collective.axes)} for collective in collectives],
         "candidates": ranking.candidates,
@@ -153,7 +156,7 @@ def make_plan(
 
 def _summary(price: Price) -> dict[str, Any]:
     return {
-        "layout": asdict(price.strategy),
+        "layout": price.strategy.to_dict(),
         "fits": price.fits,
         "step_seconds": price.step_seconds,
         "memory_bytes": price.memory_bytes,

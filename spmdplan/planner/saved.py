@@ -10,8 +10,8 @@ from typing import Any
 from spmdplan.config.schema import Pins, read_table, shown
 from spmdplan.data.text import decode
 from spmdplan.errors import InputError
-from spmdplan.layout.layout import Strategy
-from spmdplan.layout.rules import MESH_AXES, Axes
+from spmdplan.layout.axes import MESH_AXES, Axes
+from spmdplan.layout.strategy import Strategy
 
 FORMAT = 1
 _KEPT = ("format", "model", "cluster", "layout", "mesh_order", "pinned_rules")
@@ -56,7 +56,7 @@ class SavedPlan:
             document = json.loads(text)
             if document["format"] != FORMAT:
                 raise InputError(f"its format is {shown(document['format'])}, and this spmdplan reads only {FORMAT}")
-            layout = {key: document["layout"][key] for key in Strategy.__dataclass_fields__}
+            layout = {key: document["layout"][key] for key in Strategy().to_dict()}
             pins = read_table("layout", Pins, document["layout"] | layout | {"rules": document["pinned_rules"]})
             if sorted(order := tuple(document["mesh_order"])) != sorted(MESH_AXES):
                 raise InputError(f"mesh_order must name each of {', '.join(MESH_AXES)} once")

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from spmdplan.layout.axes import AXIS_NAMES
 from spmdplan.report.units import duration, one_line, printable, size, table
 
 Document = Mapping[str, Any]
 Row = tuple[str, ...]
 
 COMPARISON = "Predicted for the same batch on other device counts"
-_AXES = ("dp", "fsdp", "tp", "cp", "pp")
 _TOTALS = ("peak", "reserve", "capacity")
 
 
@@ -21,7 +21,7 @@ def plan_text(plan: Document) -> str:
 
 
 def layout_text(layout: Document) -> str:
-    parts = [" x ".join(f"{axis} {layout[axis]}" for axis in _AXES if layout[axis] > 1) or "one device"]
+    parts = [" x ".join(f"{axis} {layout[axis]}" for axis in AXIS_NAMES if layout[axis] > 1) or "one device"]
     parts += [f"ZeRO {layout['zero']}"] * bool(layout["zero"])
     parts += ["sequence parallel"] * layout["sequence_parallel"]
     parts += [f"{layout['microbatches']} microbatches"] * (layout["microbatches"] > 1)
@@ -96,7 +96,11 @@ def _memory(plan: Document) -> Iterator[str]:
 
 def time_rows(plan: Document) -> list[Row]:
     return [
-        (f"waiting on {cause}" if cause in _AXES else cause, duration(spent), f"{spent / plan['step_seconds']:.0%}")
+        (
+            f"waiting on {cause}" if cause in AXIS_NAMES else cause,
+            duration(spent),
+            f"{spent / plan['step_seconds']:.0%}",
+        )
         for cause, spent in plan["seconds"].items()
         if spent
     ]

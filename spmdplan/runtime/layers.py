@@ -12,15 +12,18 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding, PartitionSpec
 
+from spmdplan.layout.route import When
 from spmdplan.layout.rules import Spec
 from spmdplan.layout.schedule import IDLE, Schedule
-from spmdplan.nn.objective import Objective, Weights
-from spmdplan.nn.remat import checkpointed
-from spmdplan.nn.staged import layer_keys, loop
-from spmdplan.runtime.ordering import in_rounds
-from spmdplan.runtime.partial_sums import with_joined_sums
+from spmdplan.model.keys import layer_keys
+from spmdplan.model.objective import Objective, Weights
+from spmdplan.model.stages import loop
+from spmdplan.ops.remat import checkpointed
+from spmdplan.passes.ordering import in_rounds
+from spmdplan.passes.partial_sums import with_joined_sums
+from spmdplan.runtime.gradients import GradientSums
 from spmdplan.runtime.replicas import Replicas
-from spmdplan.runtime.weights import gathered, joined_layer
+from spmdplan.runtime.weights import fetched, moved_for_first_use
 
 PASSES = {"forward": "layers_forward", "backward": "layers_backward"}  # the names of the two loops in the program
 
@@ -72,7 +75,8 @@ class Layers:
 
     def __init__(self, objective: Objective, replicas: Replicas, held: Weights, batches: Any, stream: Any) -> None:
         layout = replicas.layout
-        self._replicas, self._mode, self._places = replicas, replicas.mode, layout.parameters
+        self._replicas, self._mode, self._places = replicas, replicas.mode, layout.places
+        self._routes, self._sums = layout.routes, GradientSums(replicas)
         self._schedule = Schedule.of(layout.strategy)
         self._table = self._schedule.layer_table(objective.layers)
         self._depth, self._layers = self._table.shape[-1], objective.layers
@@ -81,7 +85,7 @@ class Layers:
         self.stream_spec = replicas.spec + replicas.inner.rules.spec(layout.stream_dimensions)
         self.stream = jax.ShapeDtypeStruct((self._schedule.stages,) * len(self.stack) + stream.shape, stream.dtype)
         self._weights = {path: self.by_stage(held[path], self._places[path].held) for path in objective.stacked}
-        self._to_join = [path for path in objective.stacked if self._places[path].is_joined_by_layer(layout.strategy)]
+        self._to_join = [path for path in objective.stacked if layout.routes[path].move(When.FIRST_USE)]
         self._block = Block(checkpointed(_in_parts(objective.block, layout.block_parts), layout.strategy.remat))
 
         # Traced once, up front: the ring needs the residuals' shapes, and `backward` their structure.
@@ -117,7 +121,7 @@ class Layers:
         def layer(carry: tuple[jax.Array, Residuals], index: jax.Array) -> tuple[Any, Ring | None]:
             x, slots = carry
             split = {path: _take(self._weights[path], index) for path in self._to_join}
-            whole = {path: joined_layer(weight, self._places[path], self._mode) for path, weight in split.items()}
+            whole = moved_for_first_use(split, self._routes, self._mode)
             weights, batch, keys, filled = self._inputs(unit, index, whole)
             y, kept = self._forward(weights, x, batch, keys)
             slots = [self._pin_ring(self._put(r, k, unit.slot * self._depth + index)) for r, k in zip(slots, kept)]
@@ -141,12 +145,11 @@ class Layers:
             gradients, dx = self._backward(weights, kept, dy, batch, keys)
             at = unit.chunk * self._depth + index
             for path in sums:
-                place = self._places[path]
-                gradient = self._replicas.scatter(gradients[path], place, self.stack)
+                gradient = self._sums.reduced(path, gradients[path], self.stack)
                 if self.stack:  # Selected, not multiplied: an idle stage's values need not be finite.
                     gradient = self._each_stage(jnp.where)(filled & (unit.microbatch != IDLE), gradient, 0 * at)
                 added = self._put(sums[path], gradient if is_first else self._take(sums[path], at) + gradient, at)
-                sums[path] = self._mode.pin(added, (*self.stack, (), *self._replicas.sum_spec(place)[1:]))
+                sums[path] = self._mode.pin(added, (*self.stack, (), *self._sums.spec(path)[1:]))
             return (self._pin_stream(self._unless_empty(filled, dx, dy)), sums), None
 
         return self._over_layers(layer, dy, sums, reverse=True)[:2]
@@ -176,7 +179,7 @@ class Layers:
             return batch, self._replicas.map(lambda layer, keys: layer_keys(keys, layer))(layer, keys)
 
         batch, keys = self._each_stage(data)(jnp.maximum(unit.microbatch, 0), layer)
-        return gathered(slices | whole, self._places, self._mode, self.stack), batch, keys, layer < self._layers
+        return fetched(slices | whole, self._routes, self._mode, self.stack), batch, keys, layer < self._layers
 
     def _each_stage(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.vmap(function, spmd_axis_name="pp") if self.stack else function

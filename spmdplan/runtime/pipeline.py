@@ -14,13 +14,15 @@ import numpy as np
 
 from spmdplan.layout.rules import wire_spec
 from spmdplan.layout.schedule import IDLE, Half, Schedule
-from spmdplan.nn.loss import Weighted
-from spmdplan.nn.objective import Objective, Weights
-from spmdplan.nn.staged import embedding_keys, loop
+from spmdplan.model.keys import embedding_keys
+from spmdplan.model.loss import Weighted
+from spmdplan.model.objective import Objective, Weights
+from spmdplan.model.stages import loop
+from spmdplan.runtime.cotangent import Cotangent
+from spmdplan.runtime.gradients import GradientSums
 from spmdplan.runtime.layers import Layers, Ring, Unit
 from spmdplan.runtime.replicas import Replicas
-from spmdplan.runtime.seed import Seed
-from spmdplan.runtime.weights import gathered
+from spmdplan.runtime.weights import fetched
 
 GATE = "runs_in_"  # starts the name of a `cond`, which says in how many of its loop's ticks it is taken
 
@@ -60,9 +62,9 @@ def ticks_of(schedule: Schedule) -> Tick:
 
 
 class Pipeline:
-    def __init__(self, objective: Objective, replicas: Replicas, held: Weights, batches: Any, seed: Seed) -> None:
+    def __init__(self, objective: Objective, replicas: Replicas, held: Weights, batches: Any, seed: Cotangent) -> None:
         self._objective, self._replicas, self._batches, self._seed = objective, replicas, batches, seed
-        self._mode, self._places = replicas.mode, replicas.layout.parameters
+        self._mode, self._routes, self._sums = replicas.mode, replicas.layout.routes, GradientSums(replicas)
         self._schedule = Schedule.of(replicas.layout.strategy)
         self._outer = {path: x for path, x in held.items() if path not in objective.stacked}
         self._stream = jax.eval_shape(self._embed, 0)
@@ -73,7 +75,7 @@ class Pipeline:
     def run(self, sums: Weights) -> tuple[Weighted, Weights]:
         """Adds every microbatch's gradients to the sums."""
         schedule, layers = self._schedule, self._layers
-        specs = {path: self._replicas.sum_spec(self._places[path]) for path in self._objective.stacked if path in sums}
+        specs = {path: self._sums.spec(path) for path in self._objective.stacked if path in sums}
         idle = self._pin_wire(jnp.zeros(layers.stream.shape, layers.stream.dtype))
         waiting = jnp.zeros((schedule.waiting_slots, *self._stream.shape), self._stream.dtype)
         carry = Carry(
@@ -112,7 +114,7 @@ class Pipeline:
             loss, (gradients, dy) = self._head(self._fetch(y, -1), tick.leaves)
             waiting = waiting.at[tick.leaves % len(waiting)].set(self._onto_wire(dy))
             waiting = self._mode.pin(waiting, ((), *self._wire))
-            return waiting, self._replicas.add(sums, gradients), jax.tree.map(jnp.add, total, loss)
+            return waiting, self._sums.add(sums, gradients), jax.tree.map(jnp.add, total, loss)
 
         waiting, sums, loss = self._when(
             phase.leaves, tick.leaves, leave, (carry.waiting, carry.outer_sums, carry.loss)
@@ -131,7 +133,7 @@ class Pipeline:
         dx = self._pin_wire(dx)
 
         def finish(sums: Weights) -> Weights:
-            return self._replicas.add(sums, self._embed_backward(self._fetch(dx, 0), tick.finishes))
+            return self._sums.add(sums, self._embed_backward(self._fetch(dx, 0), tick.finishes))
 
         outer_sums = self._when(phase.finishes, tick.finishes, finish, carry.outer_sums)
         ring = carry.ring if self._layers.stack else self._layers.empty_ring()
@@ -141,8 +143,7 @@ class Pipeline:
         """Keeps the head's working memory and the layers' gradients from being held at once."""
         dy, outer_sums, zero = jax.lax.optimization_barrier((dy, carry.outer_sums, jnp.float32(0)))
         sums = {
-            path: self._mode.pin(jnp.full(x.shape, zero), self._replicas.sum_spec(self._places[path]))
-            for path, x in carry.layer_sums.items()
+            path: self._mode.pin(jnp.full(x.shape, zero), self._sums.spec(path)) for path, x in carry.layer_sums.items()
         }
         return dy, carry._replace(layer_sums=sums, outer_sums=outer_sums)
 
@@ -158,7 +159,7 @@ class Pipeline:
     # The ends of the model. Each sees only the weights that it reads, so it gathers and reduces no others.
 
     def _inputs(self, paths: tuple[str, ...], microbatch: jax.Array) -> tuple[Weights, Any, jax.Array]:
-        weights = gathered({path: self._outer[path] for path in paths}, self._places, self._mode)
+        weights = fetched({path: self._outer[path] for path in paths}, self._routes, self._mode)
         batch, keys = jax.tree.map(lambda x: x[microbatch], self._batches)
         return weights, batch, keys
 

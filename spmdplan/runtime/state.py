@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.mesh import sharding
 from spmdplan.layout.rules import Shape, Spec, even_part, padded_shape, ways
-from spmdplan.nn.axes import Sharded
-from spmdplan.nn.objective import Objective, Weights
+from spmdplan.model.objective import Objective, Weights
+from spmdplan.ops.modes import Sharded
 
 
 class State(NamedTuple):
@@ -28,12 +28,12 @@ class State(NamedTuple):
     steady_steps: jax.Array  # since the loss scale last changed
 
 
-class Storage:
+class StateLayout:
     def __init__(self, objective: Objective, layout: Layout, mode: Sharded) -> None:
         self._layout, self._mode, self._carried = layout, mode, objective.carried
         self.shapes = {
             path: jax.ShapeDtypeStruct(place.arranged_shape(layout.strategy), place.dtype)
-            for path, place in layout.parameters.items()
+            for path, place in layout.places.items()
         }
         self._optimizer = jax.eval_shape(objective.optimizer.init, objective.tree(self.shapes))
         self.owners = objective.owners(self._optimizer, self.shapes)
@@ -42,7 +42,7 @@ class Storage:
         """Applies a function to each parameter and moment, with its unpadded shape and stored spec."""
 
         def apply(leaf: Any, shape: Shape, path: str | None) -> Any:
-            return function(leaf, shape, self._layout.parameters[path].stored if path else ((),) * len(shape))
+            return function(leaf, shape, self._layout.places[path].stored if path else ((),) * len(shape))
 
         shapes, structure = jax.tree.flatten(self._optimizer)
         moments = map(apply, jax.tree.leaves(optimizer), (leaf.shape for leaf in shapes), self.owners)
@@ -56,7 +56,7 @@ class Storage:
         return self._map(self._mode.unpad, state.params, state.optimizer)
 
     def unpad_params(self, params: Weights) -> Weights:
-        places = self._layout.parameters
+        places = self._layout.places
         return {
             path: self._mode.unpad(params[path], own.shape, places[path].stored) for path, own in self.shapes.items()
         }
@@ -89,10 +89,10 @@ class Storage:
     # One parameter, or a moment of it, between the model's form and the stored one.
 
     def is_stacked(self, path: str) -> bool:
-        return self._layout.parameters[path].stacked
+        return self._layout.places[path].stacked
 
     def is_rearranged(self, path: str) -> bool:
-        place = self._layout.parameters[path]
+        place = self._layout.places[path]
         return (
             self._is_interleaved(path) or padded_shape(place.shape, place.stored, self._mode.mesh.shape) != place.shape
         )
@@ -104,17 +104,17 @@ class Storage:
 
     def to_model(self, path: str, x: jax.Array) -> jax.Array:
         return self._in_model_order(
-            path, self._mode.unpad(x, self.shapes[path].shape, self._layout.parameters[path].stored)
+            path, self._mode.unpad(x, self.shapes[path].shape, self._layout.places[path].stored)
         )
 
     def from_model(self, path: str, x: jax.Array) -> jax.Array:
-        return self._mode.pad(self._arranged(path, x), self._layout.parameters[path].stored)
+        return self._mode.pad(self._arranged(path, x), self._layout.places[path].stored)
 
     def unpadded(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The model's shapes. An axis that does not divide its dimension moves to one that it does."""
         sizes = self._mode.mesh.shape
         shapes = {}
-        for path, place in self._layout.parameters.items():
+        for path, place in self._layout.places.items():
             spec = list(even_part(place.shape, place.stored, sizes))
             for axes in (axes for axes, kept in zip(place.stored, tuple(spec)) if axes != kept):
                 room = [i for i, size in enumerate(place.shape) if size % ways(spec[i] + axes, sizes) == 0]
@@ -132,13 +132,13 @@ class Storage:
         if self._is_interleaved(path):
             x = jnp.pad(x, [(0, self.shapes[path].shape[0] - len(x))] + [(0, 0)] * (x.ndim - 1))
             x = _transpose_runs(x, self._layout.strategy.chunks, self._layout.strategy.pp)
-        return self._mode.pin(x, self._layout.parameters[path].stored)
+        return self._mode.pin(x, self._layout.places[path].stored)
 
     def _in_model_order(self, path: str, x: jax.Array) -> jax.Array:
         if not self._is_interleaved(path):
             return x
         strategy = self._layout.strategy
-        return _transpose_runs(x, strategy.pp, strategy.chunks)[: self._layout.parameters[path].shape[0]]
+        return _transpose_runs(x, strategy.pp, strategy.chunks)[: self._layout.places[path].shape[0]]
 
 
 def _transpose_runs(x: jax.Array, outer: int, inner: int) -> jax.Array:

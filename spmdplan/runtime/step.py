@@ -6,26 +6,26 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.sharding import Mesh
 
+from spmdplan.layout.axes import BATCH
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.mesh import sharding
-from spmdplan.layout.rules import BATCH
-from spmdplan.nn.axes import Sharded
-from spmdplan.nn.loss import Weighted
-from spmdplan.nn.objective import Extras, Objective, Weights
-from spmdplan.nn.staged import loop, row_keys
-from spmdplan.runtime.extras import joined
+from spmdplan.model.keys import row_keys
+from spmdplan.model.loss import Weighted
+from spmdplan.model.objective import Objective, SideResults, Weights
+from spmdplan.model.stages import loop
+from spmdplan.ops.modes import Sharded
+from spmdplan.passes.partial_sums import with_joined_sums
+from spmdplan.runtime.cotangent import Cotangent, initial_loss_scale, next_loss_scale, nominal_weight
+from spmdplan.runtime.gradients import GradientSums
+from spmdplan.runtime.joining import joined
 from spmdplan.runtime.options import init_options, known_options
-from spmdplan.runtime.partial_sums import with_joined_sums
 from spmdplan.runtime.pipeline import Pipeline
-from spmdplan.runtime.portable import Portable, Source
 from spmdplan.runtime.replicas import Replicas
-from spmdplan.runtime.seed import Seed, initial_loss_scale, next_loss_scale, nominal_weight
-from spmdplan.runtime.state import State, Storage
-from spmdplan.runtime.weights import gathered, held_weights
+from spmdplan.runtime.state import State, StateLayout
+from spmdplan.runtime.weights import fetched, moved_for_step
 
 Metrics = dict[str, Any]
 
@@ -37,7 +37,7 @@ class Pass(NamedTuple):
 
     loss: jax.Array
     gradients: Weights
-    extras: Extras
+    extras: SideResults
 
 
 class Program:
@@ -46,22 +46,21 @@ class Program:
     def __init__(
         self, objective: Objective, layout: Layout, mesh: Mesh, eager: bool = False, attention: str | None = None
     ) -> None:
-        self._objective, self._layout = objective, layout
+        self._objective, self.layout = objective, layout
         self.mesh = mesh
         self._mode = Sharded(mesh, layout.rules, eager, attention, ordered=layout.pace is not None)
         self._replicas = Replicas(layout, self._mode)
-        self._storage = Storage(objective, layout, self._mode)
+        self.state_layout = StateLayout(objective, layout, self._mode)
         self._nominal = nominal_weight(objective.batch)
-        self._first_scale = initial_loss_scale(self._nominal) if layout.loss_scaling else 1.0
+        self.first_loss_scale = initial_loss_scale(self._nominal) if layout.loss_scaling else 1.0
 
         rows = sharding(mesh, layout.rules.spec([BATCH]))
-        self.abstract_state = self._storage.abstract()
+        self.abstract_state = self.state_layout.abstract()
         self.abstract_batch = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows), objective.batch
         )
         stored = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        whole, unpadded = sharding(mesh, ()), {path: x.sharding for path, x in self._storage.unpadded().items()}
-        self.portable = Portable(self._storage)
+        whole, unpadded = sharding(mesh, ()), {path: x.sharding for path, x in self.state_layout.unpadded().items()}
 
         init = partial(jax.jit, self._init, out_shardings=stored)
         self.init = init(compiler_options=init_options(mesh))
@@ -88,36 +87,30 @@ class Program:
 
     def _init(self, key: jax.Array) -> State:
         weights, carried = self._objective.initial(key)
-        return self._start(key, self._storage.arrange(weights), carried)
+        return self._start(key, self.state_layout.arrange(weights), carried)
 
     def _init_with(self, key: jax.Array, stored: Weights) -> State:
         assert not self._objective.carried
-        return self._start(key, self._storage.unpad_params(stored), {})
+        return self._start(key, self.state_layout.unpad_params(stored), {})
 
     def _loss(self, stored: Weights, batch: Any) -> jax.Array:
         """The step's own loss. Nothing reads the gradients, so their work is dropped."""
-        return self._gradients(self._storage.unpad_params(stored), {}, batch, jax.random.key(0), jnp.float32(1)).loss
-
-    def restore(self, source: Source) -> State:
-        """A state that was saved in another precision takes this one's loss scale."""
-        state = self.portable.state(source)
-        if self._layout.loss_scaling == (state.loss_scale.item() != 1):
-            return state
-        scale = np.float32(self._first_scale)
-        return state._replace(loss_scale=jax.device_put(scale, state.loss_scale.sharding))
+        return self._gradients(
+            self.state_layout.unpad_params(stored), {}, batch, jax.random.key(0), jnp.float32(1)
+        ).loss
 
     def _start(self, key: jax.Array, params: Weights, carried: Weights) -> State:
         optimizer = self._objective.optimizer.init(self._objective.tree(params))
         step_key = jax.random.key_data(jax.random.fold_in(key, _STEP_KEYS))
-        zero, scale = jnp.int32(0), jnp.float32(self._first_scale)
-        return State(*self._storage.pad(params, optimizer), carried, zero, step_key, scale, zero)
+        zero, scale = jnp.int32(0), jnp.float32(self.first_loss_scale)
+        return State(*self.state_layout.pad(params, optimizer), carried, zero, step_key, scale, zero)
 
     def _weights(self, state: State) -> Weights:
-        return self._storage.in_model_order(self._storage.unpad_params(state.params))
+        return self.state_layout.in_model_order(self.state_layout.unpad_params(state.params))
 
     def _step(self, state: State, batch: Any) -> tuple[State, Metrics]:
         scale, steady_steps = state.loss_scale, state.steady_steps
-        params, moments = self._storage.unpad(state)
+        params, moments = self.state_layout.unpad(state)
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
 
         def run(trained: Weights) -> Pass:
@@ -129,7 +122,7 @@ class Program:
         trained, new_moments = self._update(params, moments, loss, gradients, run)
         updated = params | trained, new_moments, state.carried | changed
 
-        if self._layout.loss_scaling:
+        if self.layout.loss_scaling:
             finite, before = jnp.isfinite(norm), (params, moments, state.carried)
             updated = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, before)
             metrics |= {"loss_scale": scale, "skipped": ~finite}
@@ -137,7 +130,7 @@ class Program:
         metrics = {name: self._mode.pin(x, ()) for name, x in metrics.items()}
         metrics |= {"aux": aux} if jax.tree.leaves(aux) else {}
         return State(
-            *self._storage.pad(*updated[:2]), updated[2], state.step + 1, state.key, scale, steady_steps
+            *self.state_layout.pad(*updated[:2]), updated[2], state.step + 1, state.key, scale, steady_steps
         ), metrics
 
     def _update(
@@ -166,17 +159,19 @@ class Program:
 
     def _checked_gradients(
         self, weights: Weights, carried: Weights, batch: Any, key: jax.Array
-    ) -> tuple[jax.Array, Weights, Extras]:
+    ) -> tuple[jax.Array, Weights, SideResults]:
         """The step's own loss, gradients, aux and updated state, taken and given in the model's shapes."""
-        loss, gradients, extras = self._gradients(self._storage.arrange(weights), carried, batch, key, jnp.float32(1))
-        return loss, self._storage.in_model_order(gradients), extras
+        loss, gradients, extras = self._gradients(
+            self.state_layout.arrange(weights), carried, batch, key, jnp.float32(1)
+        )
+        return loss, self.state_layout.in_model_order(gradients), extras
 
     def _gradients(self, masters: Weights, carried: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> Pass:
-        objective, layout, replicas = self._objective, self._layout, self._replicas
+        objective, layout, replicas = self._objective, self.layout, self._replicas
         size_matters = layout.loss_scaling or not layout.has_linear_backward
-        seed = Seed(scale if size_matters else None, self._nominal, layout.strategy.microbatches * replicas.count)
-        held = held_weights(masters, layout, self._mode)
-        sums, extras = replicas.zero_sums(self._storage.shapes), Extras(None, {})
+        seed = Cotangent(scale if size_matters else None, self._nominal, layout.strategy.microbatches * replicas.count)
+        held = moved_for_step(masters, layout.routes, self._mode)
+        sums, extras = GradientSums(replicas).zeros(), SideResults(None, {})
         leaves, structure = jax.tree.flatten(batch)
         batches = jax.tree.unflatten(structure, map(replicas.cut, leaves, layout.batch_dimensions))
 
@@ -194,26 +189,30 @@ class Program:
                 loss, sums, _ = self._accumulate(objective.staged, held, carried, batches, sums, seed)
             else:
                 loss, sums = Pipeline(objective, replicas, held, batches, seed).run(sums)
-        mean, gradients = seed.finish(loss, replicas.total(sums))
+        mean, gradients = seed.finish(loss, GradientSums(replicas).finish(sums))
         return Pass(mean, {path: gradients[path] for path in objective.trained}, extras)
 
     def _accumulate(
-        self, loss: Callable[..., Any], held: Weights, carried: Weights, batches: Any, sums: Weights, seed: Seed
-    ) -> tuple[Weighted, Weights, Extras]:
+        self, loss: Callable[..., Any], held: Weights, carried: Weights, batches: Any, sums: Weights, seed: Cotangent
+    ) -> tuple[Weighted, Weights, SideResults]:
         """Differentiates the whole loss, one microbatch after another. Each takes the state that the last left."""
 
         def both_ways(weights: Weights, changed: Weights, batch: Any, key: jax.Array) -> Any:
             return seed.differentiate(lambda weights: loss(weights, carried | changed, batch, key), weights)
 
-        run = both_ways if self._mode.eager else with_joined_sums(both_ways, self._layout)
+        run = both_ways if self._mode.eager else with_joined_sums(both_ways, self.layout)
         each = self._replicas.map(lambda shared, *own: run(*shared, *own))
 
         def microbatch(carry: tuple[Weighted, Weights, Weights], part: Any) -> tuple[Any, Any]:
             total, sums, changed = carry
-            weights = gathered(held, self._layout.parameters, self._mode)
+            weights = fetched(held, self.layout.routes, self._mode)
             value, (gradients,), (aux, changed) = each((weights, changed), *part)
-            return (jax.tree.map(jnp.add, total, value), self._replicas.add(sums, gradients), changed), aux
+            return (
+                jax.tree.map(jnp.add, total, value),
+                GradientSums(self._replicas).add(sums, gradients),
+                changed,
+            ), aux
 
         start = self._replicas.zero_loss(), sums, {path: carried[path] for path in self._objective.updated}
         (total, sums, changed), aux = loop(microbatch, start, batches, eager=self._mode.eager)
-        return total, sums, Extras(aux, changed)
+        return total, sums, SideResults(aux, changed)

@@ -1,50 +1,53 @@
-"""The way from a master weight to the copy that the model computes with: cast first, then gathered."""
+"""Carries out the moves of each weight's route, from its master copy to the one that the model computes with."""
 
 from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
-from spmdplan.layout.layout import Layout, Placement
+from spmdplan.layout.route import Move, Route, When
 from spmdplan.layout.rules import Spec
-from spmdplan.nn.axes import Sharded
-from spmdplan.nn.objective import Weights
+from spmdplan.model.objective import Weights
+from spmdplan.ops.modes import Sharded
+
+Routes = Mapping[str, Route]
 
 
-def held_weights(masters: Weights, layout: Layout, mode: Sharded) -> Weights:
-    """Casts, and undoes ZeRO's split, once a step. Left to each use, XLA hoists the cast on some targets only.
-
-    A stack that the forward pass joins layer by layer is only cast.
-    """
-
-    def held(x: jax.Array, place: Placement) -> jax.Array:
-        target = place.stored if place.is_joined_by_layer(layout.strategy) else place.held
-        return x if place.is_cast_late else _move(x, place, place.stored, target, mode)
-
-    return {path: held(x, layout.parameters[path]) for path, x in masters.items()}
+def moved_for_step(masters: Weights, routes: Routes, mode: Sharded) -> Weights:
+    """The moves that run once a step. Left to each use, XLA would hoist a cast on some targets only."""
+    held = dict(masters)
+    for path, x in masters.items():
+        if move := routes[path].move(When.STEP):
+            held[path] = _moved(x, move, mode)
+    return held
 
 
-def joined_layer(layer: jax.Array, place: Placement, mode: Sharded) -> jax.Array:
-    """Undoes ZeRO's split of one layer."""
-    return _move(layer, place, place.stored[1:], place.held[1:], mode)
+def moved_for_first_use(layer: Weights, routes: Routes, mode: Sharded) -> Weights:
+    """The moves that the forward pass runs on one layer, of those weights that have one."""
+    moves = {path: routes[path].move(When.FIRST_USE) for path in layer}
+    return {path: _moved(layer[path], _of_one_layer(move, ()), mode) for path, move in moves.items() if move}
 
 
-def gathered(held: Weights, places: Mapping[str, Placement], mode: Sharded, stack: Spec | None = None) -> Weights:
-    """Undoes FSDP's split. With `stack`, these are single layers, after dimensions of that spec.
+def fetched(held: Weights, routes: Routes, mode: Sharded, stages: Spec | None = None) -> Weights:
+    """The moves that run at each use. With `stages`, these are single layers, after dimensions of that spec.
 
     They come back in the master's dtype, so that their gradients have it too. The model casts them down again,
     and XLA drops the pair of casts.
     """
 
-    def gather(x: jax.Array, place: Placement) -> jax.Array:
-        source, target = (spec if stack is None else stack + spec[1:] for spec in (place.held, place.compute))
-        if place.is_cast_late and place.stacked:
+    def fetch(x: jax.Array, route: Route) -> jax.Array:
+        move = route.moves[-1] if stages is None else _of_one_layer(route.moves[-1], stages)
+        if route.place.stacked and route.held_dtype != move.dtype:
             # Where a stack is only ever cast, the TPU's compiler casts all of it ahead of the loop.
             x *= jax.lax.optimization_barrier(jnp.ones((), x.dtype))
-        return _move(x, place, source, target, mode).astype(place.dtype)
+        return _moved(x, move, mode).astype(route.place.dtype)
 
-    return {path: gather(x, places[path]) for path, x in held.items()}
+    return {path: fetch(x, routes[path]) for path, x in held.items()}
 
 
-def _move(x: jax.Array, place: Placement, source: Spec, target: Spec, mode: Sharded) -> jax.Array:
-    return mode.pin(mode.pin(x.astype(place.compute_dtype), source), target)
+def _of_one_layer(move: Move, stages: Spec) -> Move:
+    return move._replace(source=stages + move.source[1:], target=stages + move.target[1:])
+
+
+def _moved(x: jax.Array, move: Move, mode: Sharded) -> jax.Array:
+    return mode.pin(mode.pin(x.astype(move.dtype), move.source), move.target)

@@ -12,8 +12,8 @@ import jax
 
 from spmdplan.errors import InputError, StoppedError
 from spmdplan.runtime.state import State
-from spmdplan.training.keeper import Keeper
 from spmdplan.training.metrics import Recorder
+from spmdplan.training.saver import Saver
 from spmdplan.training.signals import Poll
 
 
@@ -23,7 +23,7 @@ class Loop:
 
     step: Callable[[State, Any], tuple[State, Mapping[str, jax.Array]]]
     recorder: Recorder
-    keeper: Keeper
+    saver: Saver
     poll_signals: Poll
     profile_steps: Sequence[int]
     profile_folder: Path
@@ -49,13 +49,13 @@ class Loop:
                     if number in self.profile_steps[-1:]:
                         profiler.close()
                     self._signal = answer()
-                    if self._signal or self.keeper.is_due(number):
+                    if self._signal or self.saver.is_due(number):
                         self._save(state)
-                    self.keeper.tend(self.recorder.step)
+                    self.saver.tend(self.recorder.step)
                 self._read(0)
             finally:
-                self.keeper.wait()
-        self.keeper.finish()
+                self.saver.wait()
+        self.saver.finish()
         if self.recorder.step < steps[-1]:
             raise self._stopped()
         return state
@@ -65,7 +65,7 @@ class Loop:
         try:
             return next(batches)
         except InputError:
-            if jax.process_count() == 1 and not is_first and not self.keeper.is_due(self._newest()):
+            if jax.process_count() == 1 and not is_first and not self.saver.is_due(self._newest()):
                 self._save(state)
             raise
 
@@ -78,12 +78,12 @@ class Loop:
 
     def _save(self, state: State) -> None:
         self._read(0)
-        if self.keeper.saves:
+        if self.saver.saves:
             with jax.disable_jit(False):
-                self.keeper.save(state, self.recorder.step, self.recorder.updates)
+                self.saver.save(state, self.recorder.step, self.recorder.updates)
 
     def _stopped(self) -> StoppedError:
         what = f"{signal.Signals(self._signal).name} stopped the run after step {self.recorder.step}"
-        if self.keeper.saves:
+        if self.saver.saves:
             return StoppedError(f"{what}, and no step is lost; to go on, train again without --fresh")
         return StoppedError(f"{what}; with train.save_every = 0, nothing is saved", 128 + self._signal)

@@ -13,8 +13,8 @@ from flax import nnx
 from spmdplan.config.load import Config
 from spmdplan.config.schema import Optimizer
 from spmdplan.data.batches import positions_in_documents
+from spmdplan.layout.axes import LAYERS
 from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES
-from spmdplan.nn.parameters import LAYERS
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 

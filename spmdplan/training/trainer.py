@@ -12,24 +12,24 @@ import numpy as np
 from spmdplan.config.load import Config
 from spmdplan.errors import InputError
 from spmdplan.layout.layout import Layout
-from spmdplan.nn.attention import BY_DOCUMENT
-from spmdplan.nn.objective import Objective
+from spmdplan.model.objective import Objective
 from spmdplan.report.progress import progress
 from spmdplan.runtime import hosts
 from spmdplan.runtime.cache import use_compilation_cache
-from spmdplan.runtime.checkpoint import Reader
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
+from spmdplan.storage.checkpoint import Reader
+from spmdplan.storage.portable import Portable
+from spmdplan.storage.pretrained import Pretrained
+from spmdplan.storage.run_folder import Folder
+from spmdplan.storage.stored_run import open_checkpoint
 from spmdplan.training.feed import Feed, placed_batches
-from spmdplan.training.folder import Folder
 from spmdplan.training.identity import identity_of, require_same_run
-from spmdplan.training.keeper import Keeper
 from spmdplan.training.loop import Loop
 from spmdplan.training.metrics import MetricsFile, Recorder, Sink, tensorboard, tensorboard_writer
-from spmdplan.training.pretrained import Pretrained
 from spmdplan.training.recipe import schedule_of
+from spmdplan.training.saver import Saver
 from spmdplan.training.signals import stop_requests
-from spmdplan.training.stored import open_checkpoint
 
 
 class Trainer:
@@ -41,7 +41,7 @@ class Trainer:
         assert config.train.steps is not None
         self._config, self._steps, self._plan = config, config.train.steps, plan
         self.folder, self._is_fresh = Folder(config.out), is_fresh
-        is_masked = "positions" in layout.block_reads and all(name.endswith(BY_DOCUMENT) for name in plan["kernels"])
+        is_masked = "positions" in layout.block_reads and layout.masks_documents
         if config.data.mask_documents and not is_masked:
             raise InputError(f"data.mask_documents: {config.model.family} does not give its attention the positions")
         if config.train.tensorboard:
@@ -87,7 +87,7 @@ class Trainer:
         use_compilation_cache()
         with ExitStack() as stack:
             poll = stack.enter_context(stop_requests())
-            state = program.restore(earlier.sharded) if earlier else self._first_state(program)
+            state = Portable(program).state(earlier.sharded) if earlier else self._first_state(program)
             hosts.on_first(lambda: folder.begin(done, self._plan, config.text(), self._tokenizer))
             if table.jit:
                 program.compile()
@@ -101,18 +101,18 @@ class Trainer:
             recorder = Recorder(sinks, schedule_of(config.optimizer, self._steps, np), tokens, done, updates)
             origin = config.model.pretrained and {"source": config.model.pretrained, "kept": config.model.kept}
             about = {"identity": self._identity, "config": config.tables(), "pretrained": origin}
-            keeper = Keeper(folder, table, program.portable, about, file.sync if file else lambda: None)
+            saver = Saver(folder, table, Portable(program), about, file.sync if file else lambda: None)
 
             batches = placed_batches(self._row, range(done, self._steps), program.abstract_batch)
             stack.enter_context(closing(batches))
-            loop = Loop(step, recorder, keeper, poll, table.profile_steps, folder.profile)
+            loop = Loop(step, recorder, saver, poll, table.profile_steps, folder.profile)
             with jax.disable_jit(not table.jit):
                 return loop.run(state, batches, range(done + 1, self._steps + 1))
 
     def _first_state(self, program: Program) -> State:
         key = jax.random.key(np.uint32(self._config.train.seed))
         if self._config.model.pretrained is not None:
-            return program.init_with(key, program.portable.params(self._pretrained.sharded))
+            return program.init_with(key, Portable(program).params(self._pretrained.sharded))
         with ThreadPoolExecutor(1) as pool:  # XLA compiles `init` while Python traces the step, which jit remembers
             init = pool.submit(program.init.lower(key).compile)
             if self._config.train.jit:

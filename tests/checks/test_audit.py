@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import spmdplan
 from spmdplan.checks.audit import compile_and_read, over_plan
 from spmdplan.checks.targets import _is_installed
-from spmdplan.nn.axes import Sharded, current_mode
+from spmdplan.ops.modes import Sharded, current_mode
 from support.tiny import ROOT, config, hardware_file
 
 pytestmark = pytest.mark.every_jax

@@ -6,7 +6,7 @@ import pytest
 import spmdplan
 from spmdplan.checks import calibrate
 from spmdplan.layout.cluster import Cluster, find_hardware
-from spmdplan.planner import timing
+from spmdplan.planner.cost import timing
 from support.tiny import config
 
 pytestmark = pytest.mark.every_jax

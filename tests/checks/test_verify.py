@@ -8,7 +8,7 @@ import spmdplan
 from spmdplan.checks.shrink import shrink
 from spmdplan.checks.verify import gradient_errors
 from spmdplan.config.load import load
-from spmdplan.nn.axes import current_mode
+from spmdplan.ops.modes import current_mode
 from spmdplan.planner.plan import layout_of
 from spmdplan.runtime.replicas import Replicas
 from support.tiny import Tiny, config, pinned, preset

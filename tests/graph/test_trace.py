@@ -7,7 +7,7 @@ import spmdplan
 from spmdplan import nn
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.cluster import Chip
-from spmdplan.nn.objective import Objective
+from spmdplan.model.objective import Objective
 from support.tiny import Tiny, pinned
 
 pytestmark = pytest.mark.every_jax

@@ -12,7 +12,7 @@ import spmdplan
 from spmdplan.data.batches import positions_in_documents
 from spmdplan.layout.cluster import find_hardware
 from spmdplan.nn import LANGUAGE_MODEL_STAGES
-from spmdplan.nn.attention_kernels import blockwise, choose_kernel, cudnn, plain, splash
+from spmdplan.ops.attention_kernels import blockwise, choose_kernel, cudnn, plain, splash
 from support.layouts import check_layout
 from support.tiny import Tiny, config
 

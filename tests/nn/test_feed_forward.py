@@ -9,7 +9,7 @@ import spmdplan
 from spmdplan import nn
 from spmdplan.checks.audit import compile_and_read
 from spmdplan.layout.rules import Rules
-from spmdplan.nn.axes import Sharded, use_mode
+from spmdplan.ops.modes import Sharded, use_mode
 from support.tiny import pinned
 
 pytestmark = pytest.mark.every_jax

@@ -14,8 +14,8 @@ from spmdplan.layout.cluster import Chip, find_hardware
 from spmdplan.layout.mesh import chip_of
 from spmdplan.layout.rules import Rules
 from spmdplan.nn import loss as loss_module
-from spmdplan.nn.attention_kernels import blockwise, choose_kernel, plain, splash
-from spmdplan.nn.axes import Sharded, use_mode
+from spmdplan.ops.attention_kernels import blockwise, choose_kernel, plain, splash
+from spmdplan.ops.modes import Sharded, use_mode
 from support.tiny import Tiny
 
 pytestmark = pytest.mark.every_jax
@@ -126,7 +126,7 @@ def test_an_attached_gpu_gets_the_kernels_that_are_planned_for_its_kind_or_else_
 @pytest.mark.parametrize(("remat", "forward_calls"), [("none", 1), ("selective", 1), ("full", 2)])
 def test_cudnn_attention_traces_under_the_replicas_and_only_full_remat_runs_it_twice(remat, forward_calls, monkeypatch):
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr("spmdplan.nn.axes.chip_of", lambda device: Chip("gpu"))
+    monkeypatch.setattr("spmdplan.ops.modes.chip_of", lambda device: Chip("gpu"))
     program = Tiny("llama", dtype="bfloat16").job(optax.sgd(1), dp=2, cp=2, tp=2, remat=remat)._program
     traced = program.jitted_step.trace(program.abstract_state, program.abstract_batch)
     assert str(traced.jaxpr).count("dot_product_attention_fwd_wrapper") == forward_calls

@@ -3,10 +3,10 @@ import pytest
 from spmdplan.config.cluster import resolve_cluster
 from spmdplan.config.load import load
 from spmdplan.graph.trace import Graph
-from spmdplan.nn.objective import Objective
-from spmdplan.planner.pricing import Pricer
-from spmdplan.planner.search import Search, merit
-from spmdplan.planner.space import Space
+from spmdplan.model.objective import Objective
+from spmdplan.planner.cost.pricing import Pricer
+from spmdplan.planner.search.ranking import Search, merit
+from spmdplan.planner.search.space import Space
 from spmdplan.training.recipe import objective_of
 from support.tiny import config, preset
 

@@ -1,14 +1,14 @@
 import pytest
 
 from spmdplan.layout.cluster import Cluster, find_hardware
-from spmdplan.layout.layout import Strategy
-from spmdplan.planner.timing import Links, matmul_seconds
+from spmdplan.layout.strategy import Strategy
+from spmdplan.planner.cost.timing import Links, matmul_seconds
 
 H100 = find_hardware("h100")
 
 
 def gb_per_second(kind, axis, hardware=H100, **sizes):
-    strategy = Strategy(**sizes)
+    strategy = Strategy.of(**sizes)
     return 10 / Links(Cluster(hardware, strategy.devices), strategy.sizes).seconds(kind, (axis,), 1e10, 0)
 
 

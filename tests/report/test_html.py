@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import spmdplan
 from spmdplan.layout.schedule import Schedule
-from spmdplan.planner.survey import timeline
+from spmdplan.planner.explain.survey import timeline
 from spmdplan.report.html.mesh import mesh_picture
 from spmdplan.report.html.run import run_html
 from spmdplan.report.plan import layout_text

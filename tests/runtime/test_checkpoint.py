@@ -13,8 +13,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import spmdplan
-from spmdplan.runtime import checksums
-from spmdplan.runtime.checkpoint import Reader, Writer
+from spmdplan.storage import checksums
+from spmdplan.storage.checkpoint import Reader, Writer
 from support.runs import contents, flip_a_bit, leaves
 from support.tiny import pinned
 

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spmdplan
+from spmdplan.passes import ordering
+from spmdplan.passes.rounds import Task, pack
 from spmdplan.planner.plan import layout_of
-from spmdplan.runtime import ordering
-from spmdplan.runtime.rounds import Task, pack
 from support.layouts import check_layout
 from support.tiny import Tiny, config, hardware_file, pinned
 

@@ -10,8 +10,8 @@ import pytest
 
 import spmdplan
 from spmdplan.config.load import load
-from spmdplan.runtime.checkpoint import Reader
-from spmdplan.training.folder import Folder
+from spmdplan.storage.checkpoint import Reader
+from spmdplan.storage.run_folder import Folder
 from spmdplan.training.metrics import Recorder
 from support.runs import contents, curve, flip_a_bit, leaves, lines_of, saved_steps
 from support.tiny import PLAIN, config

@@ -9,7 +9,7 @@ import pytest
 import spmdplan
 from spmdplan.config.load import load
 from spmdplan.config.schema import Optimizer
-from spmdplan.nn.objective import Objective
+from spmdplan.model.objective import Objective
 from spmdplan.training.loop import Loop
 from spmdplan.training.recipe import objective_of, schedule_of
 from support.runs import curve, lines_of
@@ -121,13 +121,13 @@ def test_bad_input_is_refused_before_anything_is_compiled_or_written(tables, err
 def test_the_next_step_is_queued_before_the_last_is_read():
     events = []
     recorder = SimpleNamespace(step=3, record=lambda metrics: events.append(f"read {metrics}"))
-    keeper = SimpleNamespace(**dict.fromkeys(["is_due", "tend", "wait", "finish"], lambda *_: None))
+    saver = SimpleNamespace(**dict.fromkeys(["is_due", "tend", "wait", "finish"], lambda *_: None))
 
     def step(state, batch):
         events.append(f"queue {batch}")
         return state, batch
 
-    Loop(step, recorder, keeper, lambda: lambda: 0, (), Path()).run(None, iter(range(3)), range(1, 4))
+    Loop(step, recorder, saver, lambda: lambda: 0, (), Path()).run(None, iter(range(3)), range(1, 4))
     assert events == ["queue 0", "queue 1", "read 0", "queue 2", "read 1", "read 2"]
 
 

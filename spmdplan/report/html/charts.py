@@ -1,15 +1,17 @@
 """Bars and axes, in SVG."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from spmdplan.layout.axes import AXIS_NAMES
 from spmdplan.report.html.markup import Markup, tag
 
 # Of middle lightness, so that each shows on white and on black, and takes dark text.
 BLUE, ORANGE, GREEN, PINK, PURPLE, TEAL = "#5b9be6", "#f0a04b", "#58b985", "#e57f9f", "#ab90e0", "#4fc1d0"
-RED, GREY, FAINT = "#d9534f", "#999999", "#8888882e"
-AXIS_COLOURS = {"dp": GREEN, "fsdp": TEAL, "tp": ORANGE, "cp": PINK, "pp": PURPLE}
+OLIVE, RED, GREY, FAINT = "#b5b548", "#d9534f", "#999999", "#8888882e"
+AXIS_COLOURS = dict(zip(AXIS_NAMES, itertools.cycle((GREEN, TEAL, ORANGE, PINK, PURPLE, OLIVE))))
 HALF, FULL = 480, 1000  # the widths of a picture
 
 

@@ -1,0 +1,137 @@
+"""A weight's route: what happens to it on its way into the model, and to its gradient on the way back.
+
+It is stated here and nowhere else. The runtime carries it out, the planner prices it and bounds its search by it,
+and `audit` expects the collectives that it lists.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from spmdplan.layout.axes import COPY_AXES, GATHER_AXES, ROW_AXES, Axes
+from spmdplan.layout.rules import Shape, Spec, added_axes, ceil_div
+from spmdplan.layout.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one parameter lives. Each spec splits it further than the one before."""
+
+    dimensions: tuple[str, ...]
+    shape: Shape  # unpadded
+    compute: Spec  # while the model uses it
+    held: Spec  # between uses: split by FSDP too
+    stored: Spec  # the master copy and its moments: split by ZeRO too
+    dtype: str
+    compute_dtype: str  # what the model casts it to, and so what a gather carries
+    stacked: bool  # whether its first dimension counts the layers of a stack
+    trained: bool
+    is_transposed: bool = False  # whether the compiler keeps a reordered copy of the whole stack to gather from
+
+    def arranged_shape(self, strategy: Strategy) -> Shape:
+        """Its shape in the step. Interleaving reorders a stack by stage, which takes the empty places along."""
+        if not self.stacked or strategy.chunks == 1:
+            return self.shape
+        runs = strategy.pp * strategy.chunks
+        return (runs * ceil_div(self.shape[0], runs), *self.shape[1:])
+
+
+class When(Enum):
+    """How often a leg of a route runs. That also decides what it can hide under."""
+
+    STEP = auto()  # once, on the whole parameter, before or after all the layers; no work hides it
+    FIRST_USE = auto()  # on one layer, in the forward pass, which keeps the result for the backward; layers hide it
+    USE = auto()  # each time that a part of the model fetches the weight or makes its gradient; that part hides it
+
+
+class Move(NamedTuple):
+    """Casts a weight, and then gathers it over the axes, if there are any."""
+
+    when: When
+    axes: Axes
+    dtype: str
+    source: Spec
+    target: Spec
+
+
+class Sum(NamedTuple):
+    """Adds up the gradients of the replicas along the axes. They cross devices in `dtype`."""
+
+    when: When
+    axes: Axes
+    dtype: str
+    source: Spec
+    target: Spec
+
+    @property
+    def is_scatter(self) -> bool:
+        """Whether each device ends with only a piece of the sum, which takes half the traffic."""
+        return added_axes(self.source, self.target) == self.axes
+
+
+class Route(NamedTuple):
+    place: Placement
+    moves: tuple[Move, ...]  # from the master copy to the one that the model computes with
+    sums: tuple[Sum, ...]  # from one replica's gradient to the whole batch's; none if the weight is not trained
+    unreplicated_axes: Axes  # split rows but have no replicas, so the compiler sums over them wherever it must
+
+    def move(self, when: When) -> Move | None:
+        return next((move for move in self.moves if move.when is when), None)
+
+    @property
+    def last_sum(self) -> Sum | None:
+        """The sum that waits for the end of the step. Until then, each replica on its axes keeps a total of its own."""
+        return self.sums[-1] if self.sums and self.sums[-1].when is When.STEP else None
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether a second copy of the weight lasts through the step, beside the master."""
+        lasting = (move for move in self.moves if move.when is not When.USE)
+        return self.place.is_transposed or any(move.axes or move.dtype != self.place.dtype for move in lasting)
+
+    @property
+    def held_dtype(self) -> str:
+        """The dtype in which the weight waits between its uses."""
+        return self.moves[-2].dtype if len(self.moves) > 1 else self.place.dtype
+
+
+def route_of(place: Placement, strategy: Strategy, replica_axes: Axes, gradient_dtype: str) -> Route:
+    """`replica_axes` are those along which each device differentiates its own part of the batch."""
+    sums = _sums(place, strategy, replica_axes, gradient_dtype) if place.trained else ()
+    unreplicated = tuple(axis for axis in strategy.active(ROW_AXES) if axis not in replica_axes)
+    return Route(place, _moves(place, strategy), sums, unreplicated)
+
+
+def routing_key(strategy: Strategy) -> tuple[bool, ...]:
+    """All that `route_of` reads from a strategy besides its sizes. Strategies that agree in it can share routes."""
+    return strategy.is_one_pass, _defers_sums(strategy)
+
+
+def _moves(place: Placement, strategy: Strategy) -> tuple[Move, ...]:
+    def move(when: When, source: Spec, target: Spec) -> Move:
+        return Move(when, added_axes(target, source), place.compute_dtype, source, target)
+
+    fetch = move(When.USE, place.held, place.compute)
+    has_zero = place.held != place.stored
+    if fetch.axes and not has_zero and place.compute_dtype != place.dtype and not place.is_transposed:
+        # Under FSDP alone a device's piece is small, so it is cast for each gather and no copy of it is kept.
+        return (fetch,)
+    if has_zero and place.stacked and strategy.is_one_pass:
+        # No pass comes before the forward one, so ZeRO's gather can hide under its layers.
+        cast = move(When.STEP, place.stored, place.stored)
+        return cast, move(When.FIRST_USE, place.stored, place.held), fetch
+    return move(When.STEP, place.stored, place.held), fetch
+
+
+def _sums(place: Placement, strategy: Strategy, replica_axes: Axes, dtype: str) -> tuple[Sum, ...]:
+    sums = []
+    if axes := tuple(axis for axis in replica_axes if axis in GATHER_AXES):
+        sums.append(Sum(When.USE, axes, dtype, place.compute, place.held))
+    if axes := tuple(axis for axis in replica_axes if axis in COPY_AXES):
+        sums.append(Sum(When.STEP if _defers_sums(strategy) else When.USE, axes, dtype, place.held, place.stored))
+    return tuple(sums)
+
+
+def _defers_sums(strategy: Strategy) -> bool:
+    """ZeRO 2 has no room for a total on each replica, and a single pass has nothing to wait for."""
+    return strategy.zero < 2 and not strategy.is_one_pass

@@ -1,0 +1,1 @@
+"""Fused operations, each with its plain formula, its declared cost and its kernels."""

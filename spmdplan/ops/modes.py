@@ -1,0 +1,134 @@
+"""Logical names, and the mode that decides what they do.
+
+The same model code runs in three modes. With none set, every operation is its plain textbook self on one
+device: that is the reference that `verify` compares with. While the planner traces, names and kernels leave
+marks in the jaxpr. Under the runtime they become sharding constraints and tuned kernels.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
+
+from spmdplan.errors import InputError
+from spmdplan.layout.axes import BATCH, LENGTH, Axes
+from spmdplan.layout.cluster import Chip
+from spmdplan.layout.mesh import chip_of, partition_spec, sharding
+from spmdplan.layout.rules import Rules, Shape, Spec, even_part, local_shape, padded_shape, wire_spec
+
+ROWS = (BATCH, LENGTH)  # the leading dimensions of an activation
+NAMES_MARK = "spmdplan.names:"
+REPLICA = "spmdplan.replica"  # the vmap axis along which dp, fsdp and cp replicas are stacked
+
+
+@dataclass(frozen=True)
+class Planning:
+    """The planner is tracing, for a cluster of this chip."""
+
+    chip: Chip
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """The runtime is building a step on this mesh."""
+
+    mesh: Mesh
+    rules: Rules
+    eager: bool = False
+    attention: str | None = None  # a kernel to use in place of the platform's
+    ordered: bool = False  # whether the runtime orders collectives, and so needs each apart from its matmul
+
+    @property
+    def chip(self) -> Chip:
+        return chip_of(self.mesh.devices.flat[0])
+
+    @property
+    def cp(self) -> int:
+        return self.mesh.shape.get("cp", 1)
+
+    def local_shape(self, shape: Shape, spec: Spec) -> Shape:
+        return local_shape(shape, spec, self.mesh.shape)
+
+    def pin(self, x: jax.Array, spec: Spec) -> jax.Array:
+        if self.eager:
+            spec = even_part(x.shape, spec, self.mesh.shape)
+        return jax.lax.with_sharding_constraint(x, sharding(self.mesh, spec))
+
+    def pad(self, x: jax.Array, spec: Spec, shape: Shape | None = None) -> jax.Array:
+        """Zeros out to `shape`, or else to the size that the spec divides. XLA holds those already: nothing moves."""
+        shape = shape or padded_shape(x.shape, spec, self.mesh.shape)
+        x = self.pin(x, spec)
+        if shape == x.shape:
+            return x
+        return self.pin(jnp.pad(x, [(0, full - size) for full, size in zip(shape, x.shape)]), spec)
+
+    def unpad(self, x: jax.Array, shape: Shape, spec: Spec) -> jax.Array:
+        return x if shape == x.shape else self.pin(jax.lax.slice(x, (0,) * x.ndim, shape), spec)
+
+    def per_device(
+        self,
+        function: Callable[..., Sequence[jax.Array]],
+        inputs: Sequence[tuple[jax.Array, Spec]],
+        outputs: Sequence[Spec],
+    ) -> Sequence[jax.Array]:
+        """Runs a function on each device's pieces of the inputs. The outputs come back padded."""
+        mapped = jax.shard_map(
+            lambda *pieces: tuple(function(*pieces)),
+            mesh=self.mesh,
+            in_specs=tuple(partition_spec(spec) for _, spec in inputs),
+            out_specs=tuple(map(partition_spec, outputs)),
+            check_vma=False,  # the checker refuses the runtime's vmaps over dp, cp and pp
+        )
+        return (jax.jit(mapped) if self.eager else mapped)(*(self.pad(x, spec) for x, spec in inputs))
+
+    def total(self, parts: jax.Array, shape: Shape, spec: Spec) -> jax.Array:
+        """Adds up the devices' partial results, stacked on the first dimension, in their own dtype."""
+        return self.unpad(jax.lax.reduce_sum(parts, (0,)), shape, spec)
+
+    def total_activation(self, parts: jax.Array, axes: Axes, shape: Shape, spec: Spec) -> jax.Array:
+        """`total` over the given axes. Where they are pp and tp, each tp rank takes only its share across pp."""
+        if axes != ("pp", "tp"):
+            return self.total(parts, shape, spec)
+        wire = wire_spec(spec, self.mesh.shape)
+        parts = parts.reshape(self.mesh.shape["pp"], -1, *parts.shape[1:])
+        by_stage = self.pin(jax.lax.reduce_sum(parts, (1,)), (("pp",), *wire))
+        return self.pin(self.total(by_stage, shape, wire), wire)
+
+
+Mode = Planning | Sharded | None
+
+# Unlike a context variable, this is part of jit's cache key: a trace of one mode is never reused in another.
+_mode: Any = jax.make_user_context(None)
+
+
+def current_mode() -> Mode:
+    return _mode.value
+
+
+def use_mode(mode: Mode) -> AbstractContextManager[None]:
+    return _mode(mode)
+
+
+def named(x: jax.Array, *names: str | None) -> jax.Array:
+    """Gives each dimension of an activation its logical name, or None."""
+    if len(names) != x.ndim:
+        raise InputError(f"{len(names)} names {names} were given to an array of shape {x.shape}")
+    mode = current_mode()
+    return mode.pin(x, mode.rules.spec(names)) if isinstance(mode, Sharded) else noted(x, *names)
+
+
+def noted(x: jax.Array, *names: str | None) -> jax.Array:
+    """Tells the planner the names, and constrains nothing: for data that every device has anyway."""
+    if isinstance(current_mode(), Planning):
+        return checkpoint_name(x, NAMES_MARK + ",".join(name or "" for name in names))
+    return x
+
+
+def shard_offset(axes: Axes, size: int) -> jax.Array | int:
+    """Inside `per_device`: where this device's `size` entries start in a dimension that the axes split."""
+    return jax.lax.axis_index(axes) * size if axes else 0

@@ -1,0 +1,1 @@
+"""What one strategy costs in memory and time."""

@@ -1,0 +1,61 @@
+"""Places each parameter: the rules give its compute spec, then FSDP and ZeRO each pick a dimension."""
+
+from collections.abc import Mapping
+
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.axes import COMPUTE_AXES, GATHER_AXES, LAYERS, Axes, axes_that_split
+from spmdplan.layout.route import Placement
+from spmdplan.layout.rules import Rules, Shape, Spec, ceil_div, local_shape, ways
+from spmdplan.layout.strategy import Strategy
+
+_EFFICIENT_RUN = 128  # a piece at least this long fills an accelerator's vector lanes
+
+
+def dimensions_of(graph: Graph, path: str) -> tuple[str, ...]:
+    """A parameter's logical names, with those of size 1, which completion leaves out."""
+    declared = graph.objective.names.get(path, (LAYERS,) if path in graph.objective.stacked else ())
+    names = graph.parameters[path].names
+    return tuple(name or (declared[i] if i < len(declared) else None) or "unit" for i, name in enumerate(names))
+
+
+def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], strategy: Strategy) -> Placement:
+    tensor, stacked = graph.parameters[path], path in graph.objective.stacked
+    compute = (strategy.active(axes_that_split(LAYERS)),) * stacked + rules.spec(tensor.names[stacked:])
+    # A pinned name is split by its pin's axes and no others.
+    indices = [index for index in range(stacked, len(compute)) if tensor.names[index]]
+    free = [index for index in indices if tensor.names[index] not in pinned]
+    asked = [index for index in indices if set(GATHER_AXES) & set(pinned.get(tensor.names[index] or "", ()))]
+
+    gathered = strategy.active(GATHER_AXES)
+    held = _with(compute, asked[0], gathered) if asked else _split(tensor.shape, compute, gathered, free, strategy)
+    trained = path not in graph.objective.frozen
+    stored = _split(tensor.shape, held, strategy.zero_axes if trained else (), free, strategy)
+    dimensions, compute_dtype = dimensions_of(graph, path), graph.compute_dtypes[path][0]
+    # A GPU gathers only along an array's outermost dimension.
+    is_transposed = graph.chip.platform == "gpu" and stacked and held[2:] != compute[2:]
+    specs, dtypes = (compute, held, stored), (tensor.dtype, compute_dtype)
+    return Placement(dimensions, tensor.shape, *specs, *dtypes, stacked, trained, is_transposed)
+
+
+def _split(shape: Shape, spec: Spec, axes: Axes, indices: list[int], strategy: Strategy) -> Spec:
+    """Adds axes to the dimension that they pad least. One that is already split takes them only without padding,
+    since its pieces would otherwise not line up with those of the spec before."""
+    if not axes:
+        return spec
+    pieces, count = local_shape(shape, spec, strategy.sizes), ways(axes, strategy.sizes)
+
+    def badness(index: int) -> tuple[float, bool, int, bool]:
+        piece = ceil_div(pieces[index], count)
+        return (
+            piece * count / pieces[index],
+            any(axis in COMPUTE_AXES for axis in spec[index]),
+            -min(piece, _EFFICIENT_RUN),
+            bool(piece % _EFFICIENT_RUN),  # the TPU scatters only whole tiles, and otherwise reduces the whole gradient
+        )
+
+    options = [index for index in indices if not spec[index] or pieces[index] % count == 0]
+    return _with(spec, min(options, key=badness), axes) if options else spec
+
+
+def _with(spec: Spec, index: int, axes: Axes) -> Spec:
+    return (*spec[:index], spec[index] + axes, *spec[index + 1 :])

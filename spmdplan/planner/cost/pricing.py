@@ -1,0 +1,351 @@
+"""The price of a whole step under one strategy: memory by kind, time by cause, and every collective."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from spmdplan.graph.linearity import nonlinearity
+from spmdplan.graph.ops import Segment
+from spmdplan.graph.optimizer import optimizer_state
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.axes import AXIS_NAMES, BATCH, COPY_AXES, DATA_AXES, MESH_AXES, MESH_ORDERS, ROW_AXES, Axes
+from spmdplan.layout.cluster import Cluster
+from spmdplan.layout.layout import Layout, Pace
+from spmdplan.layout.route import routing_key
+from spmdplan.layout.rules import AxisSizes, Rules, ways, wire_spec
+from spmdplan.layout.schedule import Schedule
+from spmdplan.layout.strategy import Strategy
+from spmdplan.planner.cost import timing
+from spmdplan.planner.cost.collectives import ROW_PARTS, Collective, Derivation, Piece, likeness
+from spmdplan.planner.cost.flow import Flow
+from spmdplan.planner.cost.rules import RuleBook
+from spmdplan.planner.cost.segments import Formula, SegmentPrice
+from spmdplan.planner.cost.state import StatePrice
+from spmdplan.planner.cost.timing import seconds_by_axis
+
+CAUSES = ("compute", "bubble", *AXIS_NAMES)
+RESERVE = 0.04  # of the pool, for fragmentation and the runtime's own buffers
+
+
+@dataclass(frozen=True)
+class Price:
+    strategy: Strategy
+    memory_bytes: dict[str, int]
+    seconds: dict[str, float]
+    mesh_order: Axes = MESH_AXES
+
+    @cached_property
+    def step_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.memory_bytes["peak"] + self.memory_bytes["reserve"] <= self.memory_bytes["capacity"]
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A segment in a step."""
+
+    segment: Segment
+    price: SegmentPrice
+    runs: int  # by each device, idle ticks and empty places included
+    useful_runs: float
+
+    @property
+    def working_bytes(self) -> int:
+        """Beyond the activations, which a model with no stages holds inside its one segment."""
+        return self.price.working_bytes - (self.price.residual_bytes if self.segment.name == "model" else 0)
+
+
+class Pricer:
+    """Prices strategies for one graph on one cluster. Whatever two of them share is worked out once."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        cluster: Cluster,
+        pinned_rules: Mapping[str, Axes],
+        mesh_orders: Sequence[Axes] = MESH_ORDERS,
+    ) -> None:
+        self.graph, self.cluster, self._mesh_orders = graph, cluster, mesh_orders
+        self.book = RuleBook(graph, pinned_rules)
+        self._optimizer = optimizer_state(graph.objective)
+        self._flows: dict[Segment, Flow] = {}
+        self._formulas: dict[tuple[object, ...], Formula] = {}
+        self._run_seconds: dict[tuple[SegmentPrice, timing.Links], dict[str, float]] = {}
+        self._streams: dict[tuple[object, ...], tuple[int, int]] = {}
+        self._segments: dict[tuple[object, ...], SegmentPrice] = {}
+        self._states: dict[tuple[object, ...], StatePrice] = {}
+        self._links: dict[tuple[int, ...], tuple[list[timing.Links], timing.Links]] = {}
+        self._capacity = cluster.capacity_bytes
+        self.room_bytes = self._capacity - int(RESERVE * self._capacity)
+
+    def layout(self, price: Price) -> Layout:
+        graph, strategy = self.graph, price.strategy
+        refusal = graph.cuts.refusal(BATCH, strategy.microbatches)
+        return Layout(
+            strategy=strategy,
+            mesh_order=price.mesh_order,
+            rules=self.book.rules(strategy),
+            routes=self._state(strategy).routes,
+            replica_axes=self.replica_axes(strategy),
+            gradient_dtype=graph.objective.gradient_dtype.name,
+            pace=self._pace(price),
+            block_parts=self.block_parts(strategy),
+            batch_dimensions=tuple(tensor.names for tensor in graph.batch),
+            stream_dimensions=graph.stream.names if graph.stream else (),
+            embed_reads=tuple(graph.embed.weights) if graph.embed else (),
+            head_reads=tuple(graph.head.weights),
+            attention_kernels=frozenset(own.kernel for own in graph.attentions.values()),
+            masks_documents=all(own.masks_documents for own in graph.attentions.values()),
+            narrow_dtypes=graph.narrow_dtypes,
+            groups_convolutions=any(op.whole for op in graph.convolutions),
+            has_linear_backward=not any(map(nonlinearity, graph.segments)),
+            block_reads=graph.block_reads,
+            caveat=refusal and f"the pinned microbatches may change the result: {refusal}",
+            compiler_options=self.cluster.hardware.compiler_options,
+        )
+
+    @cached_property
+    def model_flops(self) -> float:
+        """Of a step with nothing split, padded or recomputed: the backward pass counts as two forward ones."""
+        whole = {**dict.fromkeys(MESH_AXES, 1), ROW_PARTS: 1}
+        forward = [self._price_segment(s, Rules(), whole).model_flops for s in self.graph.segments]
+        return 3 * (sum(forward) + (forward[1] * (self.graph.objective.layers - 1) if self.graph.embed else 0))
+
+    @cached_property
+    def peak_flops(self) -> float:
+        """One device's, in the dtype of the model's matmuls."""
+        ops = [op for segment in self.graph.segments for op in segment.forward if op.kind == "matmul"]
+        return timing.peak_flops(self.cluster, min((op.inputs[0].itemsize for op in ops), default=4))
+
+    @cached_property
+    def whole_state_bytes(self) -> dict[str, int]:
+        """The parameters, their moments and their gradients, unsplit."""
+        return {kind: size for kind, size in self._state(Strategy()).memory_bytes.items() if kind != "weight_copies"}
+
+    def price(self, strategy: Strategy) -> Price:
+        """Under the order of the mesh in which it is fastest."""
+        uses, state = self._uses(strategy), self._state(strategy)
+        options = {links.order: self._seconds(strategy, uses, state, links) for links in self._mesh(strategy)[0]}
+        order = min(options, key=lambda order: sum(options[order].values()))
+        needs = {
+            use.segment.name: use.working_bytes + max(0, state.gathered_bytes(use.segment) - use.price.freed_bytes)
+            for use in uses
+        }
+        activations = self._activation_bytes(strategy, uses)
+        if strategy.is_one_pass and self.graph.stream:
+            # The head runs before there are any gradients, and the embedding's backward pass after the activations.
+            needs["head"] -= state.memory_bytes["gradients"]
+            needs["embedding"] -= min(activations, uses[0].working_bytes) + state.gathered_bytes(uses[0].segment)
+        kinds = {"activations": activations, "working": max(needs.values())}
+        return self.priced(strategy, options[order], state.memory_bytes | kinds, order)
+
+    def _seconds(
+        self, strategy: Strategy, uses: list[_Use], state: StatePrice, links: timing.Links
+    ) -> dict[str, float]:
+        seconds, hardware = self._stateless_seconds(strategy, uses, links), self.cluster.hardware
+        for use in uses:
+            handling = timing.memory_seconds(self.cluster, state.handling_bytes(use.segment))
+            seconds["compute"] += handling * use.useful_runs
+            seconds["bubble"] += handling * (use.runs - use.useful_runs)
+            # Weights and gradients can move while other work runs. docs/planner.md says why activations do not here.
+            moving = state.traffic_seconds(use.segment, use.price.gradients, links)
+            cover = min(1.0, (use.price.seconds + handling) / (sum(moving.values()) or 1))
+            for axis, spent in moving.items():
+                hides = hardware.overlaps_network or axis not in links.crossing
+                seconds[axis] += use.runs * spent * (1 - hides * hardware.overlap * cover)
+        seconds["compute"] += timing.memory_seconds(self.cluster, state.update_bytes)
+        for axis, spent in state.traffic_seconds(None, (), links).items():
+            seconds[axis] += spent
+        return seconds
+
+    def stateless(self, strategy: Strategy) -> tuple[dict[str, float], int]:
+        """The seconds and the bytes that do not depend on how the state is shared out, on the best links."""
+        uses = self._uses(strategy)
+        surely = (use for use in uses if not strategy.is_one_pass or use.segment.name in ("block", "model"))
+        held = self._activation_bytes(strategy, uses) + max(use.working_bytes for use in surely)
+        return self._stateless_seconds(strategy, uses, self.best_links(strategy)), held
+
+    def priced(
+        self, strategy: Strategy, seconds: dict[str, float], kinds: dict[str, int], order: Axes = MESH_AXES
+    ) -> Price:
+        totals = {"peak": sum(kinds.values()), "reserve": self._capacity - self.room_bytes, "capacity": self._capacity}
+        return Price(strategy, totals | kinds, seconds, order)
+
+    def collectives(self, strategy: Strategy) -> list[Collective]:
+        """All that a step runs, with equal ones counted together."""
+        uses, state = self._uses(strategy), self._state(strategy)
+        found = [*self._wire_traffic(strategy), *state.step_traffic]
+        for use in uses:
+            each_run = *_activation_traffic(strategy, use.price), *state.traffic(use.segment, use.price.gradients)
+            found += [c._replace(count=c.count * use.runs) for c in each_run]
+        counts: dict[Collective, int] = defaultdict(int)
+        for collective in found:
+            axes = tuple(axis for axis in MESH_AXES if axis in collective.axes)
+            counts[collective._replace(axes=axes, count=0)] += collective.count
+        return [collective._replace(count=count) for collective, count in counts.items()]
+
+    def _stateless_seconds(self, strategy: Strategy, uses: list[_Use], links: timing.Links) -> dict[str, float]:
+        seconds = dict.fromkeys(CAUSES, 0.0) | seconds_by_axis(links, self._wire_traffic(strategy))
+        for use in uses:
+            if (key := (use.price, links)) not in self._run_seconds:
+                self._run_seconds[key] = seconds_by_axis(links, _activation_traffic(strategy, use.price))
+            for axis, spent in self._run_seconds[key].items():
+                seconds[axis] += spent * use.runs
+            seconds["compute"] += use.price.seconds * use.useful_runs
+            seconds["bubble"] += use.price.seconds * (use.runs - use.useful_runs)
+        return seconds
+
+    def _activation_bytes(self, strategy: Strategy, uses: list[_Use]) -> int:
+        graph, schedule = self.graph, Schedule.of(strategy)
+        batch = sum(math.prod(t.shape) * t.itemsize for t in graph.batch) // strategy.row_ways
+        if graph.stream is None:
+            return batch + uses[0].price.residual_bytes
+        places = schedule.ring_slots * schedule.layers_per_chunk(graph.objective.layers)
+        streams = schedule.waiting_slots + (2 if strategy.pp > 1 else 0)
+        return batch + places * uses[1].price.residual_bytes + streams * self._stream_bytes(strategy)[1]
+
+    def _uses(self, strategy: Strategy) -> list[_Use]:
+        graph, count = self.graph, strategy.microbatches
+        ends = [_Use(s, self.segment(s, strategy), count, count) for s in (graph.embed, graph.head) if s]
+        if graph.embed is None:
+            return ends
+        block, schedule, layers = graph.block(strategy.remat), Schedule.of(strategy), graph.objective.layers
+        runs = schedule.ticks_each_way * schedule.layers_per_chunk(layers)
+        return [ends[0], _Use(block, self.segment(block, strategy), runs, count * layers / strategy.pp), ends[1]]
+
+    def segment(self, segment: Segment, strategy: Strategy) -> SegmentPrice:
+        parts = strategy.row_ways * strategy.microbatches
+        # Each stage runs its own blocks, and all stages share the rest.
+        idle = (*ROW_AXES, "pp") if segment.name == "block" else ROW_AXES
+        key = segment, parts, strategy.sequence_parallel, *(n for axis, n in strategy.sizes.items() if axis not in idle)
+        if key not in self._segments:
+            rules = self.book.rules(strategy.changed(**dict.fromkeys(idle, 1)))
+            rules = Rules(((BATCH, (ROW_PARTS,)), *rules.pairs))
+            self._segments[key] = self._price_segment(segment, rules, {**strategy.sizes, ROW_PARTS: parts})
+        return self._segments[key]
+
+    def _price_segment(self, segment: Segment, rules: Rules, sizes: AxisSizes) -> SegmentPrice:
+        if segment not in self._flows:
+            self._flows[segment] = Flow(segment, self.graph.compute_dtypes)
+        key = segment, rules, likeness(self._flows[segment], sizes)
+        if key not in self._formulas:
+            self._formulas[key] = Formula(Derivation(self._flows[segment], rules, sizes))
+        return self._formulas[key].price(sizes, self.cluster)
+
+    def _state(self, strategy: Strategy) -> StatePrice:
+        replica_axes = self.replica_axes(strategy)
+        places = Schedule.of(strategy).layers_per_chunk(self.graph.objective.layers) * strategy.chunks
+        key = (
+            *strategy.sizes.values(),
+            strategy.zero,
+            strategy.sequence_parallel,
+            routing_key(strategy),
+            places,
+            replica_axes,
+        )
+        if key not in self._states:
+            self._states[key] = StatePrice(self.graph, self.book, self._optimizer, strategy, replica_axes)
+        return self._states[key]
+
+    def best_links(self, strategy: Strategy) -> timing.Links:
+        return self._mesh(strategy)[1]
+
+    def _mesh(self, strategy: Strategy) -> tuple[list[timing.Links], timing.Links]:
+        """The links of each order that keeps other groups inside a node, and a bound on them all."""
+        key = tuple(strategy.sizes.values())
+        if key not in self._links:
+            options: list[timing.Links] = []
+            for order in self._mesh_orders:
+                links = timing.Links(self.cluster, strategy.sizes, order)
+                options += [links] * all(links.in_node != other.in_node for other in options)
+            self._links[key] = options, timing.BestLinks(options)
+        return self._links[key]
+
+    def replica_axes(self, strategy: Strategy) -> Axes:
+        """Replicas split rows, so they are used only where the trace shows that this changes nothing.
+
+        Their `vmap` would turn a convolution into a grouped one, for which the partitioner gathers the rows.
+        """
+        is_staged = self.graph.stream is not None
+        copying = tuple(axis for axis in strategy.active(ROW_AXES) if axis in COPY_AXES)
+        rows: Axes = ()
+        parts = ways(copying, strategy.sizes) * strategy.microbatches
+        if (is_staged or strategy.microbatches > 1) and self._may_cut(parts if copying else 1):
+            has_more = is_staged and copying != strategy.active(ROW_AXES)
+            rows = ROW_AXES if has_more and self._may_cut(strategy.row_ways * strategy.microbatches) else copying
+        return strategy.active(axis for axis in DATA_AXES if axis in rows or axis not in ROW_AXES)
+
+    def _may_cut(self, parts: int) -> bool:
+        return not self.graph.convolutions and not self.graph.cuts.refusal(BATCH, parts)
+
+    def block_parts(self, strategy: Strategy) -> int:
+        """Under tp a block runs on two halves of a device's rows, if it has an even number and the model allows it."""
+        parts = 2 * strategy.row_ways * strategy.microbatches
+        stream, rows = self.graph.stream, self.graph.objective.rows
+        is_wanted = self.cluster.hardware.orders_collectives and strategy.tp > 1
+        is_by_row = stream is not None and stream.shape[0] == rows
+        return 2 if is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts) else 1
+
+    def try_cut(self, strategy: Strategy) -> bool:
+        """`Cuts.try_cut`, for the parts of the batch that the strategy runs apart."""
+        replicas = ways((axis for axis in self.replica_axes(strategy) if axis in ROW_AXES), strategy.sizes)
+        parts = replicas * strategy.microbatches
+        return all(self.graph.cuts.try_cut(count, strategy.cp) for count in (parts, parts * self.block_parts(strategy)))
+
+    def _pace(self, price: Price) -> Pace | None:
+        strategy, hardware = price.strategy, self.cluster.hardware
+        if not hardware.orders_collectives:
+            return None
+        links, axes = timing.Links(self.cluster, strategy.sizes, price.mesh_order), strategy.active()
+        return Pace(
+            self.peak_flops * hardware.matmul_efficiency,
+            self.peak_flops * hardware.attention_efficiency,
+            call_seconds={axis: links.seconds("all-gather", (axis,), 0) for axis in axes},
+            byte_seconds={axis: links.seconds("all-gather", (axis,), 1, calls=0) for axis in axes},
+        )
+
+    def _stream_bytes(self, strategy: Strategy) -> tuple[int, int]:
+        """A microbatch's stream on one device: inside a stage, and between stages."""
+        stream = self.graph.stream
+        assert stream is not None
+        parts = strategy.row_ways * strategy.microbatches
+        key = parts, strategy.model_sizes, strategy.sequence_parallel
+        if key not in self._streams:
+            shape, sizes = (stream.shape[0] // strategy.microbatches, *stream.shape[1:]), strategy.sizes
+            spec = self.book.rules(strategy).spec(stream.names)
+            wire = wire_spec(spec, sizes) if strategy.pp > 1 else spec
+            self._streams[key] = (
+                Piece(shape, spec, stream.itemsize).bytes(sizes),
+                Piece(shape, wire, stream.itemsize).bytes(sizes),
+            )
+        return self._streams[key]
+
+    def _wire_traffic(self, strategy: Strategy) -> Iterator[Collective]:
+        if strategy.pp == 1 or self.graph.stream is None:
+            return
+        dtype, (inside, between) = self.graph.stream.dtype, self._stream_bytes(strategy)
+        handovers, count = 2 * Schedule.of(strategy).ticks_each_way, strategy.microbatches
+        yield Collective("collective-permute", ("pp",), dtype, between, handovers, "hands the stream to the next stage")
+        yield Collective("all-reduce", ("pp",), dtype, between, count, "shares the last stage's result for the head")
+        yield Collective(
+            "all-reduce", ("pp",), dtype, between, count, "shares the first stage's gradient for the embedding"
+        )
+        if inside != between:
+            yield Collective(
+                "all-gather", ("tp",), dtype, inside, handovers + 2 * count, "joins the stream after it crosses pp"
+            )
+
+
+def _activation_traffic(strategy: Strategy, price: SegmentPrice) -> Iterator[Collective]:
+    """The collectives of one run of a segment, on the mesh's own axes."""
+    rows = strategy.active(ROW_AXES)
+    for c in price.collectives:
+        if ROW_PARTS not in c.axes:
+            yield c
+        elif axes := (*rows, *(axis for axis in c.axes if axis != ROW_PARTS)):
+            yield c._replace(axes=axes)

@@ -1,0 +1,76 @@
+"""What one parameter's route costs on a device. The exact price and the search's bounds both come from here."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+
+import jax.numpy as jnp
+
+from spmdplan.layout.route import Move, Route, Sum, When
+from spmdplan.layout.rules import Spec, added_axes, local_shape, ways
+from spmdplan.layout.strategy import Strategy
+from spmdplan.planner.cost.collectives import Collective
+
+SUM_BYTES = 4  # gradient sums are float32
+
+
+@cache
+def itemsize_of(dtype: str) -> int:
+    return jnp.dtype(dtype).itemsize
+
+
+class RoutePrice:
+    def __init__(self, path: str, route: Route, strategy: Strategy) -> None:
+        self._path, self._route, self._sizes = path, route, strategy.sizes
+        place = route.place
+        shape, first = place.arranged_shape(strategy), int(place.stacked)
+        # For a stack, these count one layer.
+        self._elements: dict[Spec, int] = {
+            spec: math.prod(local_shape(shape, spec, self._sizes)[first:])
+            for spec in {place.compute, place.held, place.stored}
+        }
+        self._layers = local_shape(shape, place.stored, self._sizes)[0] if place.stacked else 1
+        # A layer is fetched for its forward pass and again for its backward. All else runs both on one copy.
+        self._fetches = 2 if place.stacked else 1
+
+        held, compute_itemsize = self._elements[place.held], itemsize_of(place.compute_dtype)
+        summed = self._elements[place.held if route.last_sum else place.stored] if place.trained else 0
+        self.stored_elements = self._layers * self._elements[place.stored]
+        self.master_bytes = self.stored_elements * itemsize_of(place.dtype)
+        self.gradient_bytes = self._layers * summed * SUM_BYTES
+        self.copy_bytes = self._layers * held * compute_itemsize if route.is_copied else 0
+
+        # A gradient is read and written to its sum. To be added to an earlier one, the sum is read too.
+        passes = 2 if strategy.is_one_pass else 3
+        fetching = self._fetches * held * (itemsize_of(route.held_dtype) + compute_itemsize)
+        self.handling_bytes = fetching + passes * summed * SUM_BYTES  # memory traffic for each use
+
+    @property
+    def fetched_bytes(self) -> int:
+        """A layer is copied out of its stack, and a gather makes a copy. While one layer runs, the next is gathered."""
+        place, fetch = self._route.place, self._route.moves[-1]
+        copies = int(place.stacked) + int(bool(fetch.axes))
+        return copies * self._elements[fetch.target] * itemsize_of(fetch.dtype)
+
+    def gathers(self, *when: When, user: str = "the model") -> Iterator[Collective]:
+        """For one use of the weight, or with `When.STEP` for the step. The one nearest to the model comes first."""
+        for move in reversed(self._route.moves):
+            if move.axes and move.when in when:
+                size = self._sent_bytes(move, move.source, move.target)
+                if move.when is When.USE:
+                    count, why = self._fetches, f"gathers {self._path} for {user}"
+                else:
+                    count, why = 1, f"gathers the updated {self._path} (ZeRO)"
+                yield Collective("all-gather", move.axes, move.dtype, size, count, why)
+
+    def sums(self, when: When) -> Iterator[Collective]:
+        for own in self._route.sums:
+            if own.when is when:
+                kind = "reduce-scatter" if own.is_scatter else "all-reduce"
+                size = self._sent_bytes(own, own.target, own.source)
+                yield Collective(kind, own.axes, own.dtype, size, 1, f"sums the gradient of {self._path}")
+
+    def _sent_bytes(self, leg: Move | Sum, split: Spec, whole: Spec) -> int:
+        """The pieces under the finer spec, put together with their padding."""
+        layers = self._layers if leg.when is When.STEP else 1
+        return layers * self._elements[split] * ways(added_axes(whole, split), self._sizes) * itemsize_of(leg.dtype)

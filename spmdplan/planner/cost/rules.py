@@ -1,0 +1,105 @@
+"""Chooses the rules: which logical names tp and pp split. It goes by the traced program, never by a name."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+
+from spmdplan.graph.ops import Op
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.axes import BATCH, COMPUTE_AXES, LENGTH, ROW_AXES, Axes, axes_that_split
+from spmdplan.layout.rules import Rules
+from spmdplan.layout.strategy import Strategy
+
+
+class RuleBook:
+    def __init__(self, graph: Graph, pinned: Mapping[str, Axes]) -> None:
+        self._graph = graph
+        self.pinned = {name: axes for name, axes in pinned.items() if name not in (BATCH, LENGTH)}
+        stacked = set(graph.objective.stacked)
+        self._partners: dict[str, set[str]] = defaultdict(set)  # the names that share a weight with each
+        for path, tensor in graph.parameters.items():
+            for name in (names := set(filter(None, tensor.names[path in stacked :]))):
+                self._partners[name] |= names
+        self.in_block = {name for path in stacked for name in graph.parameters[path].names[1:] if name}
+        self._ops = [op for segment in graph.segments for op in segment.ops]
+
+    @cached_property
+    def groups(self) -> dict[str, tuple[str, int, int]]:
+        """For each name whose entries serve runs of another's, as kv heads do: that name, and both sizes."""
+        found = {}
+        for op in self._ops:
+            if op.kernel and op.kernel.groups and set(op.kernel.groups) <= op.names.keys():
+                follower, leader = op.kernel.groups
+                if op.names[follower] != op.names[leader]:
+                    found[op.names[follower]] = op.names[leader], op.sizes[follower], op.sizes[leader]
+        return found
+
+    @cached_property
+    def needed_whole(self) -> dict[str, str]:
+        """For each name that an operation cannot take split, the first such operation."""
+        return {name: op.title for op in reversed(self._ops) for name in op.unsplittable()}
+
+    @cached_property
+    def splittable(self) -> list[str]:
+        """Names of which no weight has two, taken in order of the least traffic for the work that they share out."""
+        stream = self._graph.stream.names if self._graph.stream else ()
+        given = (name for tensor in self._graph.batch for name in tensor.names)
+        blocked = {BATCH, LENGTH, *stream, *given, *self.pinned, *self.needed_whole}
+        work: dict[str, float] = defaultdict(float)
+        traffic: Counter[str] = Counter()
+        for op in self._ops:
+            for name in set(op.names.values()):
+                work[name] += _multiplications(op)
+                traffic[name] += op.count * sum(math.prod(t.shape) for t in op.outputs if name not in t.names)
+        names = sorted(name for name in self._partners.keys() - blocked if work[name])
+        taken = [name for name, axes in self.pinned.items() if "tp" in axes]
+        chosen: list[str] = []
+        for name in sorted(names, key=lambda name: traffic[name] / work[name]):
+            if self._partners[name].isdisjoint(taken + chosen):
+                chosen.append(name)
+        return chosen
+
+    @cached_property
+    def _grains(self) -> dict[str, int]:
+        """For each name that a reshape merges or parts: what a split must divide, for the pieces to line up."""
+        grains: dict[str, int] = {}
+        for op in self._ops:
+            if op.primitive == "reshape":
+                before, after = (dict(zip(labels, tensor.shape)) for tensor, labels in op.labelled())
+                for label, name in op.names.items():
+                    if before[label] != after[label]:
+                        grains[name] = math.gcd(grains.get(name, 0), before[label], after[label])
+        return grains
+
+    def rules(self, strategy: Strategy) -> Rules:
+        """Pins come first and `length` last, so sequence parallelism splits only what tp leaves whole."""
+        pairs = [(BATCH, strategy.active(ROW_AXES))]
+        for name, axes in self.pinned.items():
+            pairs.append((name, strategy.active(axis for axis in COMPUTE_AXES if axis in axes)))
+        # The stages of a pipeline share the work outside the blocks, so they split its dimensions too.
+        in_blocks, outside = strategy.active(axes_that_split(None)), strategy.active(COMPUTE_AXES)
+        for name in self.splittable:
+            if self._keeps_in_step(name, strategy.tp):
+                pairs.append((name, in_blocks if name in self.in_block else outside))
+        by_length = strategy.active(axes_that_split(LENGTH))
+        pairs.append((LENGTH, by_length + in_blocks if strategy.sequence_parallel else by_length))
+        return Rules(tuple((name, axes) for name, axes in pairs if axes))
+
+    def _keeps_in_step(self, name: str, tp: int) -> bool:
+        if name not in self.groups:
+            return self._grains.get(name, tp) % tp == 0
+        leader, size, leader_size = self.groups[name]
+        is_split = leader in self.splittable or "tp" in self.pinned.get(leader, ())
+        return is_split and in_step(size, leader_size, tp)
+
+
+def in_step(size: int, leader_size: int, ways: int) -> bool:
+    """Whether each device's piece of a grouped dimension is the one that its piece of the leader reads."""
+    return size == leader_size or size % ways == 0
+
+
+def _multiplications(op: Op) -> float:
+    if op.kernel:
+        return op.count * op.kernel.work(op.sizes, 1).model_flops / 2
+    return op.count * op.window * math.prod(op.sizes.values()) if op.kind == "matmul" else 0

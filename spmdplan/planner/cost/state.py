@@ -1,0 +1,95 @@
+"""What parameters, moments and gradients cost on their routes: the bytes held, handled and sent."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from spmdplan.graph.ops import Segment
+from spmdplan.graph.optimizer import OptimizerState
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.axes import DATA_AXES, Axes
+from spmdplan.layout.route import Route, When, route_of
+from spmdplan.layout.rules import added_axes
+from spmdplan.layout.strategy import Strategy
+from spmdplan.planner.cost.collectives import ROW_PARTS, Collective, PartialGradient
+from spmdplan.planner.cost.placement import place
+from spmdplan.planner.cost.route_price import SUM_BYTES, RoutePrice
+from spmdplan.planner.cost.rules import RuleBook
+from spmdplan.planner.cost.timing import Links, seconds_by_axis
+
+
+class StatePrice:
+    def __init__(
+        self, graph: Graph, book: RuleBook, optimizer: OptimizerState, strategy: Strategy, replica_axes: Axes
+    ) -> None:
+        self._strategy, self._replica_axes = strategy, replica_axes
+        rules, gradient_dtype = book.rules(strategy).without(DATA_AXES), graph.objective.gradient_dtype.name
+        self.routes: dict[str, Route] = {
+            path: route_of(place(graph, path, rules, book.pinned, strategy), strategy, replica_axes, gradient_dtype)
+            for path in graph.parameters
+        }
+        self._prices = {path: RoutePrice(path, route, strategy) for path, route in self.routes.items()}
+        self._traffic: dict[Segment, list[Collective]] = {}
+        self._seconds: dict[tuple[Segment | None, Axes], dict[str, float]] = {}
+        each = self._prices.values()
+        moments = sum(own.stored_elements * optimizer.bytes_per_element[path] for path, own in self._prices.items())
+        self.memory_bytes = {
+            "parameters": sum(own.master_bytes for own in each) + graph.carried_bytes,
+            "gradients": sum(own.gradient_bytes for own in each),
+            "optimizer": moments + optimizer.other_bytes,
+            "weight_copies": sum(own.copy_bytes for own in each),
+        }
+
+    @cached_property
+    def update_bytes(self) -> int:
+        """Memory traffic once a step: the state is read and written; the sums zeroed, measured and applied."""
+        held = self.memory_bytes
+        return 2 * (held["parameters"] + held["optimizer"]) + 3 * held["gradients"] + held["weight_copies"]
+
+    def handling_bytes(self, segment: Segment) -> int:
+        """Memory traffic for each run of a segment: its weights are fetched, and its gradients added."""
+        return sum(self._prices[path].handling_bytes for path in segment.weights)
+
+    def gathered_bytes(self, segment: Segment) -> int:
+        """The copies that a segment computes with."""
+        return sum(self._prices[path].fetched_bytes for path in segment.weights)
+
+    def traffic(self, segment: Segment, gradients: Sequence[PartialGradient]) -> list[Collective]:
+        """The collectives on weights and gradients for each run of a segment."""
+        if segment not in self._traffic:
+            prices, user = self._prices, f"the {segment.name}"
+            self._traffic[segment] = [
+                *(c for path in segment.weights for c in prices[path].gathers(When.USE, When.FIRST_USE, user=user)),
+                *(c for term in gradients for c in self._sums_by_the_compiler(term)),
+                *(c for path in segment.gradients for c in prices[path].sums(When.USE)),
+            ]
+        return self._traffic[segment]
+
+    @cached_property
+    def step_traffic(self) -> list[Collective]:
+        """The collectives that run once a step."""
+        found = [c for own in self._prices.values() for c in (*own.gathers(When.STEP), *own.sums(When.STEP))]
+        if axes := self._strategy.active():
+            why = "sums the loss, its weight and the gradient's norm"
+            found.append(Collective("all-reduce", axes, "float32", 3 * SUM_BYTES, 1, why))
+        return found
+
+    def traffic_seconds(
+        self, segment: Segment | None, gradients: Sequence[PartialGradient], links: Links
+    ) -> dict[str, float]:
+        """The time of a segment's `traffic`, or with None of `step_traffic`, before any of it is hidden."""
+        key = segment, links.order
+        if key not in self._seconds:
+            traffic = self.step_traffic if segment is None else self.traffic(segment, gradients)
+            self._seconds[key] = seconds_by_axis(links, traffic, combined=True)
+        return self._seconds[key]
+
+    def _sums_by_the_compiler(self, term: PartialGradient) -> Iterator[Collective]:
+        """Over axes that have no replicas, each term of a gradient is summed where it is made, in its own dtype."""
+        route = self.routes[term.path]
+        kept_split = set(added_axes(route.place.compute, route.place.stored))
+        model_axes = tuple(axis for axis in term.axes if axis != ROW_PARTS and axis not in self._replica_axes)
+        row_axes = route.unreplicated_axes if ROW_PARTS in term.axes else ()
+        for axes in filter(None, (model_axes, row_axes)):
+            kind = "reduce-scatter" if kept_split.issuperset(axes) else "all-reduce"
+            size = term.elements * term.itemsize
+            yield Collective(kind, axes, term.dtype, size, term.count, f"sums the gradient of {term.path}")

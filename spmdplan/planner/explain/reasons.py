@@ -1,0 +1,56 @@
+"""Why a step takes as long as it does, and why another candidate lost."""
+
+from spmdplan.layout.axes import ROW_AXES, Axes
+from spmdplan.planner.cost.pricing import Price
+from spmdplan.report.units import duration, size
+
+
+def cause_of_loss(floor: Price, best: Price) -> str:
+    """Memory, or else the part of the step that most exceeds the winner's. A bound cannot tell row axes apart."""
+    if not floor.fits:
+        return "memory"
+    if floor.step_seconds < best.step_seconds:
+        return "a near tie, on free memory"
+    excess = _excess(floor, best)
+    excess[" and ".join(ROW_AXES)] = sum(excess.pop(axis) for axis in ROW_AXES)
+    return max(excess, key=excess.__getitem__)
+
+
+def why_it_lost(other: Price, best: Price, crossing: Axes) -> str:
+    """`crossing` holds the loser's axes that cross the network."""
+    if not other.fits:
+        memory = other.memory_bytes
+        return f"needs {size(memory['peak'] + memory['reserve'] - memory['capacity'])} more than a device has"
+    excess = _excess(other, best)
+    cause = max(excess, key=excess.__getitem__)
+    if other.step_seconds <= best.step_seconds * (1 + 1e-9):
+        if (more := other.memory_bytes["peak"] - best.memory_bytes["peak"]) > 0:
+            return f"is about as fast, and leaves {size(more)} less memory free"
+        return "ties with the winner"
+    longer = duration(excess[cause])
+    if cause == "bubble":
+        return f"idles {longer} longer in the pipeline's bubble"
+    if cause != "compute":
+        return f"waits {longer} longer on {_axis(cause, crossing)}"
+    policies = ("none", "selective", "full")
+    if policies.index(other.strategy.remat) > policies.index(best.strategy.remat):
+        return f"computes {longer} longer, repeating forward work to save memory"
+    return f"computes {longer} longer, on smaller or padded pieces or on more of the state"
+
+
+def what_bounds(price: Price, crossing: Axes) -> str:
+    def shown(cause: str) -> str:
+        names = {"compute": "compute", "bubble": "the pipeline's bubble"}
+        name = names.get(cause) or f"waiting on {_axis(cause, crossing)}"
+        return f"{name} ({price.seconds[cause] / price.step_seconds:.0%})"
+
+    first, second, *_ = sorted(price.seconds, key=price.seconds.__getitem__, reverse=True)
+    return f"The step is bound by {shown(first)}" + f", and next by {shown(second)}" * bool(price.seconds[second]) + "."
+
+
+def _excess(other: Price, best: Price) -> dict[str, float]:
+    return {cause: other.seconds.get(cause, 0) - spent for cause, spent in best.seconds.items()}
+
+
+def _axis(axis: str, crossing: Axes) -> str:
+    return f"{axis}, across the network" if axis in crossing else axis

@@ -1,0 +1,96 @@
+"""When nothing fits: the changes that would make it."""
+
+import bisect
+import contextlib
+
+from spmdplan.config.schema import Pins
+from spmdplan.errors import InputError
+from spmdplan.layout.axes import BATCH, LENGTH, MESH_AXES
+from spmdplan.layout.cluster import GIB, Cluster
+from spmdplan.layout.rules import divisors
+from spmdplan.planner.cost.pricing import Price, Pricer
+from spmdplan.planner.search.ranking import Search
+from spmdplan.planner.search.space import Space
+
+_MOST_DOUBLINGS = 10
+_MOST_TRIES, _MOST_BETWEEN = 12, 4  # each is a search
+_SHORTEST = 128  # a shorter row is no remedy that anyone would take
+
+
+def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
+    """Each is checked by finding a strategy that fits under it."""
+    cluster, memory = pricer.cluster, nearest.memory_bytes
+    pinned = [key for key, value in pins if value is not None and key != "rules"]
+    found = [f"free parallel.{key}" for key in pinned if _fits(pricer, _freed(pins, [key]))]
+    if not found and len(pinned) > 1 and _fits(pricer, _freed(pins, pinned)):
+        found.append("free the pins in [parallel]")
+    if reason := _obstacle_to_microbatches(pricer, pins):
+        found.append(f"change the loss so that it allows more microbatches ({reason}; see docs/your-model.md)")
+
+    if cluster.hardware.memory_gib is not None:  # else more devices only share the same host
+        held = [axis for axis in MESH_AXES if axis in pinned]
+        freed = f", with {', '.join(held)} free" if held else ""
+        # With the state split perfectly and nothing else in memory, it would take this many.
+        least = sum(pricer.whole_state_bytes.values()) / memory["capacity"]
+        if devices := _least_devices(pricer, _freed(pins, held), least):
+            found.append(f"use cluster.devices = {devices}{freed}")
+    if length := _shorter_length(pricer, pins):
+        found.append(f"use data.seq_len = {length}")
+    needed = memory["peak"] / (1 - memory["reserve"] / memory["capacity"]) / cluster.hardware.pool_fraction
+    return [*found, f"use devices with {needed * 1.005 / GIB:.3g} GiB of memory".replace("e+0", "e")]
+
+
+def _obstacle_to_microbatches(pricer: Pricer, pins: Pins) -> str | None:
+    """Why the batch is cut no further, if a finer cut would fit. A pinned count is priced even where it is refused."""
+    if pins.microbatches or not (limit := pricer.graph.cuts.limit(BATCH)):
+        return None
+    finer = [count for count in divisors(pricer.graph.objective.rows) if count > limit.most_parts]
+    tries = (pins.model_copy(update={"microbatches": count}) for count in finer[::-1][:_MOST_TRIES])
+    return limit.reason if any(_fits(pricer, pinned) for pinned in tries) else None
+
+
+def _least_devices(pricer: Pricer, pins: Pins, least: float) -> int | None:
+    """In whole nodes once there is more than one. It tries steps of a half and a third, then the nodes between."""
+    cluster, node = pricer.cluster, pricer.cluster.hardware.devices_per_node
+
+    def fits(devices: int) -> bool:
+        return devices >= least and _fits(Pricer(pricer.graph, Cluster(cluster.hardware, devices), pins.rules), pins)
+
+    starts = cluster.devices, node, 2 ** (cluster.devices.bit_length() - 1)
+    counts = {start * factor * 2**n // 2 for start in starts for n in range(_MOST_DOUBLINGS) for factor in (2, 3)}
+    failed = cluster.devices
+    whole = sorted(count for count in counts if count > failed and (count <= node or count % node == 0))
+    failed = max([failed, *(count for count in whole if count < least)])
+    for count in [count for count in whole if count > failed][:_MOST_TRIES]:
+        if fits(count):
+            between = range(failed // node * node + node, count, node)
+            return next(filter(fits, between if len(between) <= _MOST_BETWEEN else ()), count)
+        failed = count
+    return None
+
+
+def _shorter_length(pricer: Pricer, pins: Pins) -> int | None:
+    """The longest half, quarter and so on of the rows that fits. Each is traced, so it is found by bisection."""
+    graph, cluster = pricer.graph, pricer.cluster
+    if sum(pricer.whole_state_bytes.values()) > cluster.devices * pricer.room_bytes or not graph.lengths:
+        return None
+    lengths = [length for n in range(1, _MOST_DOUBLINGS) if (length := graph.lengths[0] >> n) >= _SHORTEST]
+
+    def fits(length: int) -> bool:
+        shorter = graph.resized(lambda name, size: length if name == LENGTH else size)
+        return shorter is not None and _fits(Pricer(shorter, cluster, pins.rules), pins)
+
+    at = bisect.bisect_left(lengths, True, key=fits)
+    return lengths[at] if at < len(lengths) else None
+
+
+def _freed(pins: Pins, keys: list[str]) -> Pins:
+    return pins.model_copy(update=dict.fromkeys(keys))
+
+
+def _fits(pricer: Pricer, pins: Pins) -> bool:
+    with contextlib.suppress(InputError):
+        while price := Search(pricer, Space(pricer.graph, pricer.cluster.devices, pins)).fastest_that_fits():
+            if pricer.try_cut(price.strategy):
+                return True
+    return False

@@ -1,0 +1,265 @@
+"""A checkpoint: named arrays in an Orbax folder, with a description. docs/runs.md gives the format."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from spmdplan.errors import InputError, SpmdplanError
+from spmdplan.runtime import hosts
+from spmdplan.storage import checksums
+from spmdplan.storage.paths import DRAFT, NEW, PlainFolder, Store, cause_of
+
+FORMAT = 1
+_METADATA = "_CHECKPOINT_METADATA"
+_CHUNK_BYTES = 2**26
+
+
+class Entry(NamedTuple):
+    """An array to be saved."""
+
+    array: jax.Array
+    is_stacked: bool  # each layer is then stored apart, so that one can be read without the others
+    checksums: list[int]
+
+
+class Writer:
+    """Copies arrays to the host, and writes them while training goes on.
+
+    A folder gets its name only once it is whole, and has been opened again as a reader would open it.
+    """
+
+    def __init__(self) -> None:
+        self._path: Path | None = None  # of the save that is under way
+        self._parent: PlainFolder | None = None  # through which Orbax writes it
+
+    @cached_property
+    def _orbax(self) -> Any:
+        import orbax.checkpoint as ocp  # slow to import
+
+        _hush_repeats()
+        first_replica = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)  # which the checksums are of
+        registry = ocp.type_handlers.create_type_handler_registry((jax.Array, first_replica))
+        handler = ocp.PyTreeCheckpointHandler(
+            use_ocdbt=True, use_zarr3=False, use_compression=False, type_handler_registry=registry
+        )
+        options = ocp.options.AsyncOptions(timeout_secs=3600, post_finalization_callback=self._reopen)
+        # By default the description is written in a thread of its own, and `_reopen` may come before it.
+        metadata = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
+        return ocp, ocp.AsyncCheckpointer(handler, async_options=options, checkpoint_metadata_store=metadata)
+
+    def start(self, path: Path, entries: Mapping[str, Entry], about: Mapping[str, Any]) -> None:
+        """The path's last name must be plain, as a step's is. Those above it may be anything."""
+        self.wait()
+        ocp, checkpointer = self._orbax
+        arrays = {name: entry.array for name, entry in entries.items()}
+        chunks = {
+            name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) if entry.is_stacked else ())
+            for name, entry in entries.items()
+        }
+        description = {"format": FORMAT, "arrays": sorted(entries), **about}
+        description["checksums"] = {
+            "version": checksums.VERSION,
+            "description": checksums.of_description(description),
+            "arrays": {name: entry.checksums for name, entry in entries.items()},
+        }
+        self._path = path.absolute()
+        with self._reporting():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._parent = PlainFolder(path.parent)
+            checkpointer.save(
+                self._parent.path / path.name, args=ocp.args.PyTreeSave(arrays, chunks), custom_metadata=description
+            )
+
+    def _reopen(self) -> None:
+        """Orbax calls it on the first host, when all have written and before the draft is renamed."""
+        assert self._path is not None
+        Reader(self._path.with_name(self._path.name + DRAFT), "it could not be opened again").require_whole()
+
+    def is_done(self) -> bool:
+        """Does not wait, and raises if the save has failed."""
+        if self._path is not None:
+            with self._reporting():
+                self._orbax[1].check_for_errors()
+        return self._path is None or self._path.exists()
+
+    def wait(self) -> None:
+        if self._path is not None:
+            with self._reporting():
+                self._orbax[1].wait_until_finished()
+            self._path = self._parent = None
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            path, self._path = self._path, None
+            assert path is not None
+            if hosts.is_first():
+                shutil.rmtree(path.with_name(path.name + DRAFT), ignore_errors=True)
+            known = re.search(
+                r"No space left on device|Disk quota exceeded|File too large|Permission denied", str(error)
+            )
+            cause = known[0] if known else str(error).partition(" [source locations")[0][:500]
+            raise SpmdplanError(f"cannot save {path}: {cause}. Earlier checkpoints are unharmed.") from None
+
+
+@cache
+def _hush_repeats() -> None:
+    """When a save fails, Orbax raises that once. It also logs it, and each write that was under way prints it."""
+    usual = sys.unraisablehook
+
+    def hook(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed" or event.object is not None:
+            usual(event)
+
+    sys.unraisablehook = hook
+    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname or record.levelno < logging.ERROR)
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+
+
+def save_over(path: Path, entries: Mapping[str, Entry]) -> None:
+    """Saves and waits. An earlier checkpoint at the path is removed only once the new one is whole beside it."""
+    path = Path(os.path.realpath(path))
+    staging, old = path.with_name(path.name + NEW), path.with_name(f"{path.name}.spmdplan-old")
+    new = staging / "checkpoint"
+
+    @_naming_failures(path)
+    def prepare() -> None:
+        if path.exists() and not _is_ours(path) and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} exists and is not a checkpoint that spmdplan can open; give another name")
+        if hosts.is_first() and path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+        if hosts.is_first():
+            shutil.rmtree(staging, ignore_errors=True)
+
+    @_naming_failures(path)
+    def swap() -> None:
+        if path.exists():
+            path.rename(old)
+        new.rename(path)
+        shutil.rmtree(staging, ignore_errors=True)
+        for entry in old.iterdir() if old.exists() else ():  # what the user has put there
+            if not (path / entry.name).exists() and not entry.name.startswith("ocdbt."):
+                entry.rename(path / entry.name)
+        shutil.rmtree(old, ignore_errors=True)
+
+    hosts.together(prepare)
+    writer = Writer()
+    try:
+        writer.start(new, entries, {})
+        writer.wait()
+    except SpmdplanError:
+        if hosts.is_first():
+            shutil.rmtree(staging, ignore_errors=True)
+        raise
+    hosts.on_first(swap)
+
+
+@contextmanager
+def _naming_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SpmdplanError(f"cannot save {path}: {error.strerror}") from None
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        return bool(Reader(path))
+    except InputError:
+        return False
+
+
+class Reader:
+    """Reads whole arrays or single layers, and holds each to its checksum, if the checkpoint has any.
+
+    Orbax's own restore takes only whole arrays, which an export cannot hold. `remedy` ends a report of damage.
+    """
+
+    def __init__(self, path: Path, remedy: str = "restore an earlier one") -> None:
+        self.path, self._remedy = path, remedy
+        if not (path / _METADATA).is_file():
+            raise InputError(f"{path} is not a checkpoint" + (f"; {remedy}" if path.name.isdigit() else ""))
+        try:
+            self.about: dict[str, Any] = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
+            sums = self.about.pop("checksums", None)
+            self._require_known("format", self.about["format"], FORMAT)
+            self._checksums: dict[str, list[int]] = {} if sums is None else self._checksums_in(sums)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            raise InputError(f"{path} is damaged, or is not a checkpoint of spmdplan; {remedy}") from None
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        with self._opened(name) as stored:
+            return stored.shape
+
+    def read(self, name: str, layer: int | None = None) -> np.ndarray:
+        """The whole array, or one layer of a stack."""
+        with self._opened(name) as stored:
+            x = (stored if layer is None else stored[layer]).read().result()
+        if sums := self._checksums.get(name):
+            layers = x if layer is None and len(sums) > 1 else [x]
+            self._require_match(name, list(map(checksums.on_host, layers)), sums if layer is None else [sums[layer]])
+        return x
+
+    def sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        """Each host reads only its own devices' pieces."""
+        with self._opened(name) as stored:
+            if (stored.shape, stored.dtype.numpy_dtype) != (like.shape, like.dtype):
+                found, wanted = f"{stored.dtype.name}{list(stored.shape)}", f"{like.dtype}{list(like.shape)}"
+                raise InputError(f"{name} is {found} in {self.path}, and {wanted} here")
+            indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+            reads = {key: stored[index].read() for key, index in {str(index): index for index in indices}.items()}
+            x = jax.make_array_from_callback(like.shape, like.sharding, lambda index: reads[str(index)].result())
+        if sums := self._checksums.get(name):
+            self._require_match(name, checksums.on_devices(x, len(sums) > 1), sums)
+        return x
+
+    def require_whole(self) -> None:
+        """Every array must open, with all its chunks listed. None is read."""
+        for name in self.about["arrays"]:
+            with self._opened(name) as stored:
+                if not stored.storage_statistics(query_fully_stored=True).result().fully_stored:
+                    raise ValueError("some of it is missing")
+
+    def _checksums_in(self, sums: Mapping[str, Any]) -> dict[str, list[int]]:
+        self._require_known("checksums of version", sums["version"], checksums.VERSION)
+        self._require_match("its description", [checksums.of_description(self.about)], [sums["description"]])
+        return {name: list(sums["arrays"][name]) for name in self.about["arrays"]}
+
+    def _require_known(self, what: str, version: object, known: int) -> None:
+        if version != known:
+            raise InputError(f"{self.path} has {what} {version!r}, and this spmdplan reads only {known}; upgrade it")
+
+    def _require_match(self, name: str, found: list[int], saved: list[int]) -> None:
+        if found != saved:
+            raise InputError(f"{self.path} is damaged: {name} does not match its checksum; {self._remedy}")
+
+    @cached_property
+    def _store(self) -> Store:
+        return Store(self.path)
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
+        if name not in self.about["arrays"]:
+            raise InputError(f"{self.path} has no {name}, so it is of another model or optimizer")
+        try:
+            yield self._store.open(name)
+        except InputError:
+            raise
+        except ValueError as error:
+            cause = cause_of(error)
+            raise InputError(f"{self.path} is damaged: {name} cannot be read ({cause}); {self._remedy}") from None

@@ -1,0 +1,111 @@
+"""Writes a checkpoint as a Hugging Face folder, one tensor at a time."""
+
+import json
+import math
+import os
+import shutil
+import struct
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from spmdplan.config.load import Config
+from spmdplan.data.tokenizer import Tokenizer
+from spmdplan.errors import InputError
+from spmdplan.layout.rules import Shape
+from spmdplan.nn.hub import HubTensor
+from spmdplan.storage.checkpoint import Reader
+from spmdplan.storage.portable import PARAMS
+from spmdplan.storage.pretrained import INDEX, SINGLE
+
+FILE_BYTES = 5 * 10**9
+_CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
+
+
+class _Entry(NamedTuple):
+    name: str
+    tensor: HubTensor
+    layer: int | None  # of the stored stack
+    shape: Shape
+    size: int
+
+
+def export(config: Config, reader: Reader, tokenizer: Tokenizer | None, dest: Path, dtype: str) -> None:
+    """Nothing appears in `dest` unless all of it has been written."""
+    model = config.model
+    if model.build.hub is None:
+        raise InputError(f"model.family = {model.family!r} does not say how Hugging Face stores it")
+    settings = model.build.hub.config(model.sizes, config.data.seq_len)
+    settings |= {"model_type": model.build.hub.model_type, "dtype": dtype, "torch_dtype": dtype}
+    settings |= {"bos_token_id": tokenizer and tokenizer.begin, "eos_token_id": tokenizer and tokenizer.end}
+    kept = dict((reader.about["pretrained"] or {}).get("kept", {}))
+    if length := kept.get("max_position_embeddings"):
+        kept["max_position_embeddings"] = max(length, config.data.seq_len)
+    settings |= kept
+    try:
+        if os.path.lexists(dest) and (not dest.is_dir() or any(dest.iterdir())):
+            raise InputError(f"{dest} exists and is not an empty folder; give another name")
+        # An empty folder that is already there is filled and not replaced, since it may be a volume or a shell's.
+        draft = (dest if dest.exists() else dest.parent) / f".export-{uuid.uuid4().hex}"
+        draft.mkdir(parents=True)
+        try:
+            _write_weights(model.build.hub.tensors(model.sizes), reader, draft, dtype)
+            _write_json(draft / "config.json", settings)
+            if tokenizer:
+                tokenizer.save(draft)
+            if dest.exists():
+                for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+                    path.rename(dest / path.name)
+            else:
+                draft.rename(dest)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise InputError(f"cannot write {dest}: {error.strerror}") from None
+
+
+def _write_weights(tensors: Sequence[HubTensor], reader: Reader, folder: Path, dtype: str) -> None:
+    shapes = {path: reader.shape(PARAMS + path) for tensor in tensors for path in tensor.paths}
+    files: list[list[_Entry]] = [[]]
+    for tensor in tensors:
+        shape = tensor.shape(shapes)
+        size = math.prod(shape) * jnp.dtype(dtype).itemsize
+        for layer, name in enumerate(tensor.names(shapes)):
+            if files[-1] and sum(entry.size for entry in files[-1]) + size > FILE_BYTES:
+                files.append([])
+            files[-1].append(_Entry(name, tensor, layer if tensor.is_stacked else None, shape, size))
+    homes: dict[str, str] = {}
+    for number, entries in enumerate(files, 1):
+        name = SINGLE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+        _write_file(folder / name, entries, reader, dtype)
+        homes |= {entry.name: name for entry in entries}
+    total = sum(entry.size for entries in files for entry in entries)
+    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+
+
+def _write_file(path: Path, entries: Sequence[_Entry], reader: Reader, dtype: str) -> None:
+    """The safetensors library writes a file only from all its tensors at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for entry in entries:
+        header[entry.name] = {"dtype": _CODES[dtype], "shape": entry.shape, "data_offsets": [start, start + entry.size]}
+        start += entry.size
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for entry in entries:
+            parts = [reader.read(PARAMS + own, entry.layer) for own in entry.tensor.paths]
+            with np.errstate(over="ignore"):
+                values = np.ascontiguousarray(entry.tensor.joined(parts), jnp.dtype(dtype))
+            if dtype == "float16" and not np.isfinite(values).all():
+                raise InputError(f"{entry.name} is too large for float16; use bfloat16 or float32")
+            file.write(values.view(np.uint8).data)
+
+
+def _write_json(path: Path, document: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")

@@ -1,0 +1,120 @@
+"""Hugging Face weights, streamed from safetensors into the sharded state one tensor at a time."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from spmdplan.config.model import Model
+from spmdplan.data.hub import hub_file, optional_file, read_json
+from spmdplan.errors import InputError
+from spmdplan.layout.rules import Shape
+from spmdplan.nn.hub import HubTensor
+from spmdplan.storage.portable import PARAMS
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Pretrained:
+    """Checks every name and shape as it opens, and reads no weight until it is asked for one."""
+
+    def __init__(self, model: Model, shapes: Mapping[str, Shape]) -> None:
+        assert model.pretrained is not None
+        self._source, self._hub, self._shapes = model.pretrained, model.build.hub, shapes
+        tensors = self._hub.tensors(model.sizes)
+        self._tensor_of: dict[str, HubTensor] = {path: tensor for tensor in tensors for path in tensor.paths}
+        wanted = {name: tensor.shape(shapes) for tensor in tensors for name in tensor.names(shapes)}
+        self._homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
+        for file in self._files():
+            with self._opened(file) as opened:
+                for stored in opened.keys():  # noqa: SIM118 (it is no dict)
+                    self._note(file, stored, opened.get_slice(stored), wanted)
+        if missing := [name for name in wanted if name not in self._homes]:
+            raise self._error(f"it lacks {missing[0]}" + f", and {len(missing) - 1} more" * (len(missing) > 1))
+        head, table = self._hub.tied_head, self._hub.tied_table
+        if head not in wanted and head in self._homes and not np.array_equal(self._read(head), self._read(table)):
+            raise self._error(f"config.json ties {head} to {table}, and they differ; set tie_word_embeddings to false")
+        self._names = list(wanted)
+
+    def fingerprint(self) -> str:
+        """Of the start of every tensor, however they are shared out among files."""
+        digest = hashlib.sha256()
+        for name in self._names:
+            file, stored = self._homes[name]
+            with self._opened(file) as opened:
+                digest.update(np.asarray(opened.get_slice(stored)[:1], "<f4").tobytes())
+        return digest.hexdigest()[:16]
+
+    def sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        path = name.removeprefix(PARAMS)
+        tensor = self._tensor_of[path]
+
+        def placed(stored: str, sharding: Any) -> jax.Array:
+            whole = tensor.part(path, self._read(stored), self._shapes)
+            return jax.make_array_from_callback(whole.shape, sharding, lambda at: np.array(whole[at], like.dtype))
+
+        if not tensor.is_stacked:
+            return placed(tensor.name, like.sharding).block_until_ready()
+        one_layer = NamedSharding(like.sharding.mesh, PartitionSpec(*like.sharding.spec[1:]))
+        stack = jax.jit(lambda: jnp.zeros(like.shape, like.dtype), out_shardings=like.sharding)()
+        insert = jax.jit(_with_layer, donate_argnums=0, out_shardings=like.sharding)
+        for layer, stored in enumerate(tensor.names(self._shapes)):
+            stack = insert(stack, placed(stored, one_layer), np.int32(layer)).block_until_ready()
+        return stack
+
+    def _files(self) -> list[Path]:
+        if single := optional_file(self._source, SINGLE):
+            return [single]
+        if not (index := optional_file(self._source, INDEX)):
+            raise self._error(f"neither {SINGLE} nor {INDEX} can be had, and pickled weights are never loaded")
+        homes = read_json(index).get("weight_map")
+        if not isinstance(homes, dict) or not all(isinstance(n, str) and Path(n).name == n for n in homes.values()):
+            raise self._error(f"{INDEX} must have a weight_map that names files beside it")
+        return [hub_file(self._source, name) for name in sorted(set(homes.values()))]
+
+    def _note(self, file: Path, stored: str, entry: Any, wanted: Mapping[str, Shape]) -> None:
+        name = stored if stored in wanted or stored == self._hub.tied_head else self._hub.prefix + stored
+        if name not in wanted and name != self._hub.tied_head:
+            if re.fullmatch(self._hub.ignored, stored):
+                return
+            raise self._error(f"it holds {stored}, for which the model of its config.json has no place")
+        if name in self._homes:
+            raise self._error(f"it holds {name} twice")
+        if entry.get_dtype() not in _DTYPES:
+            raise self._error(f"{stored} is {entry.get_dtype()}, and quantized weights are not supported")
+        if name in wanted and tuple(entry.get_shape()) != wanted[name]:
+            raise self._error(f"{stored} has shape {entry.get_shape()}, and config.json means {list(wanted[name])}")
+        self._homes[name] = file, stored
+
+    def _read(self, name: str) -> np.ndarray:
+        """The file is opened anew each time, since its pages count as this process's memory while it is mapped."""
+        file, stored = self._homes[name]
+        with self._opened(file) as opened:
+            return opened.get_tensor(stored)
+
+    @contextmanager
+    def _opened(self, file: Path) -> Iterator[Any]:
+        import safetensors
+
+        try:
+            with safetensors.safe_open(file, "numpy") as opened:
+                yield opened
+        except (safetensors.SafetensorError, OSError) as error:
+            is_pointer = file.is_file() and file.stat().st_size < 1024 and b"git-lfs" in file.read_bytes()
+            cause = "is a Git LFS pointer, and not the weights" if is_pointer else f"is cut short or damaged: {error}"
+            raise self._error(f"{file.name} {cause}") from None
+
+    def _error(self, problem: str) -> InputError:
+        return InputError(f"model.pretrained = {self._source!r}: {problem}")
+
+
+def _with_layer(stack: jax.Array, layer: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, layer, index, 0)

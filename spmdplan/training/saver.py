@@ -1,0 +1,53 @@
+"""When a run saves, and which checkpoints it keeps."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from spmdplan.config.schema import Train
+from spmdplan.runtime import hosts
+from spmdplan.runtime.state import State
+from spmdplan.storage.checkpoint import Writer
+from spmdplan.storage.portable import Portable, is_finite
+from spmdplan.storage.run_folder import Folder
+from spmdplan.training.metrics import diverged
+
+
+class Saver:
+    def __init__(
+        self, folder: Folder, table: Train, portable: Portable, about: Mapping[str, Any], sync: Callable[[], None]
+    ) -> None:
+        self._folder, self._table, self._portable, self._about, self._sync = folder, table, portable, about, sync
+        self._writer = Writer()
+        self._newest = 0  # the last step saved, until the older ones have been pruned
+
+    @property
+    def saves(self) -> bool:
+        return self._table.save_every > 0
+
+    def is_due(self, step: int) -> bool:
+        return self.saves and (step % self._table.save_every == 0 or step == self._table.steps)
+
+    def save(self, state: State, step: int, updates: int) -> None:
+        """Returns once the state is on the host, and may be donated."""
+        if not is_finite(state):
+            raise diverged("weights or their moments", step)
+        self._writer.wait()
+        self.tend(step)
+        self._sync()
+        about = {**self._about, "step": step, "updates": updates}
+        self._writer.start(self._folder.checkpoint(step), self._portable.entries(state), about)
+        self._newest = step
+
+    def tend(self, good_step: int) -> None:
+        """Older checkpoints go only once the newest is whole, and has given a later step a finite loss."""
+        if self._writer.is_done() and 0 < self._newest < good_step:
+            self._newest = 0
+            if hosts.is_first():
+                self._folder.prune(self._table.keep)
+
+    def wait(self) -> None:
+        self._writer.wait()
+
+    def finish(self) -> None:
+        self.wait()
+        self.tend(self._newest + 1)
