@@ -18,7 +18,8 @@ from spmdplan.checks.verify import gradient_errors
 from spmdplan.config.load import Config, load
 from spmdplan.job import Job
 from spmdplan.layout.mesh import chip_of
-from spmdplan.ops.attention_kernels import KERNELS, choose_kernel, plain
+from spmdplan.ops.attention import KERNELS, choose_kernel
+from spmdplan.ops.attention_kernels.plain import plain
 from spmdplan.planner.plan import layout_of
 from spmdplan.report.plan import layout_text
 from spmdplan.runtime.step import Program

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec
 from spmdplan.layout.cluster import Cluster, hardware_text, known_hardware
 from spmdplan.layout.mesh import Device, build_mesh, chip_of, sharding
 from spmdplan.layout.strategy import Strategy
-from spmdplan.nn.attention import attention_work
-from spmdplan.ops.attention_kernels import KERNELS, choose_kernel
+from spmdplan.ops.attention import KERNELS, attention_work, choose_kernel
+from spmdplan.ops.declared import Attention
 from spmdplan.planner.cost import timing
 from spmdplan.report.units import printable
 
@@ -97,7 +97,10 @@ class _Bench:
             return sum(pullback(out), x) / 4
 
         spent = self._seconds(both_ways, shape, dtype, links=2)
-        passes = [attention_work(name, 1, dtype.itemsize, back, dict(zip("blhd", shape)), 1) for back in (False, True)]
+        passes = [
+            attention_work(Attention(name, masks_documents=False), 1, dtype.itemsize, back, dict(zip("blhd", shape)), 1)
+            for back in (False, True)
+        ]
         arithmetic = max(spent - timing.memory_seconds(cluster, sum(work.moved_bytes for work in passes)), spent / 4)
         rate = sum(work.attention_flops for work in passes) / arithmetic
         return {"attention_efficiency": min(rate / timing.peak_flops(cluster, dtype.itemsize), 1)}

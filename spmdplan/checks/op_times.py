@@ -9,7 +9,7 @@ from spmdplan.checks.hlo import KINDS, group_of
 from spmdplan.checks.hlo_module import Computation, Instruction, Module
 from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Cluster
-from spmdplan.ops.attention_kernels import STAND_IN, stand_in_flops
+from spmdplan.ops.attention_kernels.cudnn import STAND_IN, stand_in_flops
 from spmdplan.planner.cost import timing
 
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all", "partition-id"}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from spmdplan.errors import InputError
 from spmdplan.graph.ops import Op, Tensor
 from spmdplan.layout.rules import Names
-from spmdplan.ops.modes import NAMES_MARK
+from spmdplan.ops.names import names_in
 
 Dimension = tuple[Tensor, int]
 
@@ -27,10 +27,9 @@ class Classes:
             for index, label in enumerate(labels):
                 if label is not None and tensor.shape[index] > 1:
                     self._union(first.setdefault(label, (tensor, index)), (tensor, index))
-        if op.mark.startswith(NAMES_MARK):
-            names = tuple(name or None for name in op.mark.removeprefix(NAMES_MARK).split(","))
-            if len(names) == len(op.inputs[0].shape):  # under the model's own vmap, they are not
-                self.give(op.inputs[0], names, f"an activation of shape {op.inputs[0].shape}")
+        names = names_in(op.mark)
+        if names and len(names) == len(op.inputs[0].shape):  # the model's own vmap adds a dimension that has none
+            self.give(op.inputs[0], names, f"an activation of shape {op.inputs[0].shape}")
 
     def tie(self, tensors: Iterable[Tensor]) -> None:
         """Ties tensors by their last dimensions, so that a layer's slice is tied to its stack."""

@@ -25,7 +25,8 @@ from spmdplan.model.loss import as_weighted
 from spmdplan.model.objective import Objective, Weights
 from spmdplan.model.tree import abstract_key
 from spmdplan.ops.declared import Attention
-from spmdplan.ops.modes import NAMES_MARK, Planning, use_mode
+from spmdplan.ops.modes import Planning, use_mode
+from spmdplan.ops.names import names_in
 from spmdplan.ops.remat import checkpointed
 
 _TURN = "spmdplan.backward"  # marks where the backward pass starts
@@ -94,8 +95,7 @@ class Graph:
     def names_length(self) -> bool:
         """Whether the body's activations are named along `length`. A parameter's name alone constrains none of them."""
         body = self.segments[1] if self.stream else self.head
-        marks = (op.mark for op in body.forward if op.mark.startswith(NAMES_MARK))
-        return any(LENGTH in mark.removeprefix(NAMES_MARK).split(",") for mark in marks)
+        return any(LENGTH in (names_in(op.mark) or ()) for op in body.forward)
 
     @cached_property
     def unreached(self) -> list[str]:

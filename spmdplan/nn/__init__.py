@@ -11,7 +11,7 @@ from spmdplan.nn.loss import cross_entropy
 from spmdplan.nn.norms import LayerNorm, RMSNorm
 from spmdplan.nn.parameters import Scope
 from spmdplan.nn.tokens import dropout, positions, rotate
-from spmdplan.ops.modes import named
+from spmdplan.ops.names import named
 
 __all__ = [
     "LANGUAGE_MODEL_STAGES",

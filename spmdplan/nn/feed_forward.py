@@ -8,7 +8,7 @@ from flax import nnx
 from spmdplan.nn.linear import add_bias, combine, project
 from spmdplan.nn.parameters import Scope
 from spmdplan.nn.tokens import dropout
-from spmdplan.ops.modes import ROWS, named
+from spmdplan.ops.names import ROWS, named
 
 Function = Callable[[jax.Array], jax.Array]
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from spmdplan.nn.parameters import Scope, rounded
-from spmdplan.ops.modes import ROWS, named
+from spmdplan.ops.names import ROWS, named
 
 
 class RMSNorm(nnx.Module):

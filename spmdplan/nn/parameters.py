@@ -11,7 +11,7 @@ from flax import nnx
 
 from spmdplan.errors import InputError
 from spmdplan.layout.axes import LAYERS
-from spmdplan.ops.modes import noted
+from spmdplan.ops.names import noted
 
 _TABLE = "vocab", "embed"
 

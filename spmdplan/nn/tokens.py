@@ -4,21 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from spmdplan.layout.axes import LENGTH
-from spmdplan.ops.declared import Kernel, Work
-from spmdplan.ops.modes import REPLICA, Planning, Sharded, current_mode, named
-
-_POSITIONS = Kernel("positions", "->l", lambda sizes, cp: Work())
+from spmdplan.ops.positions import Positions
 
 
 def positions(length: int) -> jax.Array:
     """The positions of the `length` tokens at hand. Use it for `arange`: under cp they are part of a row."""
-    match current_mode():
-        case Planning():
-            return named(_POSITIONS([], [jax.ShapeDtypeStruct((length,), jnp.int32)])[0], LENGTH)
-        case Sharded() as mode if mode.cp > 1:
-            return jax.lax.axis_index(REPLICA) % mode.cp * length + jnp.arange(length)
-    return jnp.arange(length)
+    return Positions(length)()
 
 
 def rotate(x: jax.Array, frequencies: np.ndarray, at: jax.Array | None = None) -> jax.Array:

@@ -1,8 +1,8 @@
-"""Logical names, and the mode that decides what they do.
+"""The mode, which decides what a fused operation does, and what the runtime's mode offers to kernels.
 
-The same model code runs in three modes. With none set, every operation is its plain textbook self on one
-device: that is the reference that `verify` compares with. While the planner traces, names and kernels leave
-marks in the jaxpr. Under the runtime they become sharding constraints and tuned kernels.
+The same model code runs in three modes. With none set, every operation is its plain formula on one device: that is
+the reference that `verify` compares with. While the planner traces, operations declare their dimensions and costs.
+Under the runtime they become sharding constraints and tuned kernels.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,18 +12,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
-from spmdplan.errors import InputError
-from spmdplan.layout.axes import BATCH, LENGTH, Axes
+from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Chip
 from spmdplan.layout.mesh import chip_of, partition_spec, sharding
 from spmdplan.layout.rules import Rules, Shape, Spec, even_part, local_shape, padded_shape, wire_spec
 
-ROWS = (BATCH, LENGTH)  # the leading dimensions of an activation
-NAMES_MARK = "spmdplan.names:"
-REPLICA = "spmdplan.replica"  # the vmap axis along which dp, fsdp and cp replicas are stacked
+REPLICA = "spmdplan.replica"  # the vmap axis along which the replicas are stacked
 
 
 @dataclass(frozen=True)
@@ -55,12 +51,13 @@ class Sharded:
         return local_shape(shape, spec, self.mesh.shape)
 
     def pin(self, x: jax.Array, spec: Spec) -> jax.Array:
+        """Tells the compiler that the array is split in this way."""
         if self.eager:
             spec = even_part(x.shape, spec, self.mesh.shape)
         return jax.lax.with_sharding_constraint(x, sharding(self.mesh, spec))
 
     def pad(self, x: jax.Array, spec: Spec, shape: Shape | None = None) -> jax.Array:
-        """Zeros out to `shape`, or else to the size that the spec divides. XLA holds those already: nothing moves."""
+        """Pads with zeros to `shape`, or else until the spec divides it. XLA pads alike, so no data moves."""
         shape = shape or padded_shape(x.shape, spec, self.mesh.shape)
         x = self.pin(x, spec)
         if shape == x.shape:
@@ -82,7 +79,7 @@ class Sharded:
             mesh=self.mesh,
             in_specs=tuple(partition_spec(spec) for _, spec in inputs),
             out_specs=tuple(map(partition_spec, outputs)),
-            check_vma=False,  # the checker refuses the runtime's vmaps over dp, cp and pp
+            check_vma=False,  # the checker refuses the runtime's vmaps over replicas and stages
         )
         return (jax.jit(mapped) if self.eager else mapped)(*(self.pad(x, spec) for x, spec in inputs))
 
@@ -112,21 +109,6 @@ def current_mode() -> Mode:
 
 def use_mode(mode: Mode) -> AbstractContextManager[None]:
     return _mode(mode)
-
-
-def named(x: jax.Array, *names: str | None) -> jax.Array:
-    """Gives each dimension of an activation its logical name, or None."""
-    if len(names) != x.ndim:
-        raise InputError(f"{len(names)} names {names} were given to an array of shape {x.shape}")
-    mode = current_mode()
-    return mode.pin(x, mode.rules.spec(names)) if isinstance(mode, Sharded) else noted(x, *names)
-
-
-def noted(x: jax.Array, *names: str | None) -> jax.Array:
-    """Tells the planner the names, and constrains nothing: for data that every device has anyway."""
-    if isinstance(current_mode(), Planning):
-        return checkpoint_name(x, NAMES_MARK + ",".join(name or "" for name in names))
-    return x
 
 
 def shard_offset(axes: Axes, size: int) -> jax.Array | int:

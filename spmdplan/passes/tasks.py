@@ -14,7 +14,7 @@ from jax.extend.core import Var
 
 from spmdplan.layout.layout import Pace
 from spmdplan.layout.rules import AxisSizes, Spec, axes_of, ways
-from spmdplan.ops.attention_kernels import cudnn_flops
+from spmdplan.ops.attention_kernels.cudnn import cudnn_flops
 from spmdplan.passes.jaxprs import Equation, inlined, opened
 from spmdplan.passes.rounds import Task
 

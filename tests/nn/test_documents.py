@@ -12,7 +12,11 @@ import spmdplan
 from spmdplan.data.batches import positions_in_documents
 from spmdplan.layout.cluster import find_hardware
 from spmdplan.nn import LANGUAGE_MODEL_STAGES
-from spmdplan.ops.attention_kernels import blockwise, choose_kernel, cudnn, plain, splash
+from spmdplan.ops.attention import choose_kernel
+from spmdplan.ops.attention_kernels.blockwise import blockwise
+from spmdplan.ops.attention_kernels.cudnn import cudnn
+from spmdplan.ops.attention_kernels.plain import plain
+from spmdplan.ops.attention_kernels.splash import splash
 from support.layouts import check_layout
 from support.tiny import Tiny, config
 
@@ -143,7 +147,7 @@ def test_under_cp_and_pp_the_gradients_are_those_of_one_device(family, pins):
 
 
 def test_cudnns_wider_heads_pass_through_the_step(without_a_gpu, monkeypatch):
-    monkeypatch.setattr("spmdplan.nn.attention.choose_kernel", lambda *_: "cudnn")
+    monkeypatch.setattr("spmdplan.ops.attention.choose_kernel", lambda *_: "cudnn")
     check_layout(Packed("llama"), cp=2, tp=2, remat="selective")
 
 

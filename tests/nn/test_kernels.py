@@ -13,8 +13,11 @@ from spmdplan import nn
 from spmdplan.layout.cluster import Chip, find_hardware
 from spmdplan.layout.mesh import chip_of
 from spmdplan.layout.rules import Rules
-from spmdplan.nn import loss as loss_module
-from spmdplan.ops.attention_kernels import blockwise, choose_kernel, plain, splash
+from spmdplan.ops import cross_entropy as loss_module
+from spmdplan.ops.attention import choose_kernel
+from spmdplan.ops.attention_kernels.blockwise import blockwise
+from spmdplan.ops.attention_kernels.plain import plain
+from spmdplan.ops.attention_kernels.splash import splash
 from spmdplan.ops.modes import Sharded, use_mode
 from support.tiny import Tiny
 

@@ -87,7 +87,7 @@ def test_under_tp_each_half_of_the_rows_hides_the_others_collectives(device, pac
 @pytest.mark.parametrize("kernel", ["cudnn", "stand_in"])
 def test_attention_is_work_that_covers_weights_and_its_exchanges_are_transfers(kernel, packed, monkeypatch):
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr("spmdplan.nn.attention.choose_kernel", lambda *_: kernel)
+    monkeypatch.setattr("spmdplan.ops.attention.choose_kernel", lambda *_: kernel)
     tiny = Tiny("llama", dtype="bfloat16", rows=2, length=1024)
     device = hardware_file(orders_collectives=True, collective_microseconds=500)  # longer than any of its matmuls
     job = tiny.job(optax.sgd(0.1), device=device, fsdp=2, cp=2, remat="selective")

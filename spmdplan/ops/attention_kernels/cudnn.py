@@ -1,0 +1,104 @@
+"""cuDNN's attention, and a stand-in for it that a compiler with no GPU can take."""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from spmdplan.ops.attention_kernels.plain import Starts
+from spmdplan.ops.remat import ATTENTION
+
+STAND_IN = "cudnn_stand_in"  # names the stand-in's ops in a compiled program
+_STAND_IN_FLOPS = "attention_flops_"  # starts the name of one of them, which ends with the FLOPs that cuDNN would do
+
+MOST_DOCUMENT_COLUMNS = 32
+_APART = 2.0**10  # exact in 16 bits; its square is taken off the score of a key in another document
+
+
+def cudnn(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None) -> jax.Array:
+    scale = q.shape[-1] ** -0.5
+    attend = partial(jax.nn.dot_product_attention, scale=scale, is_causal=True, implementation="cudnn")
+    return _with_document_columns(attend, q, k, v, starts)
+
+
+def document_columns(length: int) -> int:
+    """How much wider cuDNN's heads are made to keep a row's documents apart: a column for each bit of their count."""
+    return 16 if length <= 2**16 else MOST_DOCUMENT_COLUMNS
+
+
+def _with_document_columns(
+    attend: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts
+) -> jax.Array:
+    """Keeps documents apart in a kernel that knows only the causal mask, with no length x length array.
+
+    Documents are numbered along the row. A query's new columns mark the bits that its number has, and a key's those
+    that its number lacks. Within a document no column is marked on both sides, so exactly zero is added to the score.
+    An earlier document lacks some bit of a later one's, so its score falls far enough that its weight is exactly zero.
+    """
+    if starts is None:
+        return attend(q, k, v)
+    numbers = jnp.cumsum(jnp.diff(starts, prepend=starts[:, :1]) != 0, axis=1)
+    has_bit = (numbers[:, :, None, None] >> jnp.arange(document_columns(q.shape[1]))) & 1
+
+    def widened(x: jax.Array, columns: jax.Array) -> jax.Array:
+        return jnp.concatenate([x, jnp.broadcast_to(columns.astype(x.dtype), (*x.shape[:3], columns.shape[-1]))], -1)
+
+    wide = widened(q, _APART * has_bit), widened(k, _APART * (has_bit - 1)), widened(v, jnp.zeros_like(has_bit))
+    return attend(*wide)[..., : q.shape[-1]]
+
+
+def stand_in(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None) -> jax.Array:
+    return _with_document_columns(_stand_in, q, k, v, starts)
+
+
+@jax.named_scope(STAND_IN)
+def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """Not attention: it holds cuDNN's buffers, for audits by a compiler that has no GPU. It is never run."""
+    q, k, v = jax.lax.optimization_barrier((q, k, v))
+    shared = (k + v).sum(2, keepdims=True)
+    with _counted(q, matmuls=2):
+        out = q + shared
+    results = jax.lax.optimization_barrier((out, q.sum(-1, jnp.float32)))
+    out, log_total = (checkpoint_name(x, ATTENTION) for x in results)
+    return out, (q, k, v, out, log_total)
+
+
+@jax.named_scope(STAND_IN)
+def _stand_in_backward(saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, ...]:
+    q, k, v, out, log_total, dout = jax.lax.optimization_barrier((*saved, dout))
+    product = q * out * dout
+    with _counted(q, matmuls=5):
+        sums = product * log_total[..., None]
+    sums = jax.lax.optimization_barrier(sums)  # cuDNN sums dq in float32
+    shared = sums.sum(2, keepdims=True).astype(q.dtype)
+    return jax.lax.optimization_barrier((sums.astype(q.dtype), k * shared, v * shared))
+
+
+def _counted(q: jax.Array, matmuls: int) -> AbstractContextManager[None]:
+    return jax.named_scope(f"{_STAND_IN_FLOPS}{_causal_flops(q, matmuls)}")
+
+
+_stand_in = jax.custom_vjp(lambda q, k, v: _stand_in_forward(q, k, v)[0])
+_stand_in.defvjp(_stand_in_forward, _stand_in_backward)
+
+
+def cudnn_flops(equation: Any) -> int:
+    """If this equation is a call of cuDNN, or the one that counts for its stand-in."""
+    name = equation.primitive.name
+    if name.startswith("dot_product_attention_"):
+        return _causal_flops(equation.invars[0].aval, matmuls=5 if "_bwd" in name else 2)
+    return stand_in_flops(str(equation.source_info.name_stack)) if name in ("add", "mul") else 0
+
+
+def stand_in_flops(scope: str) -> int:
+    """Those that `_counted` wrote into an op's name, or 0."""
+    return int(found[1]) if (found := re.search(rf"{_STAND_IN_FLOPS}(\d+)", scope)) else 0
+
+
+def _causal_flops(q: jax.Array, matmuls: int) -> int:
+    return matmuls * q.size * q.shape[-3]
