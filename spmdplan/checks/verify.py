@@ -10,8 +10,8 @@ import numpy as np
 from spmdplan.checks.result import Result
 from spmdplan.layout.layout import Layout
 from spmdplan.model.loss import as_weighted
-from spmdplan.model.objective import Objective, SideResults, Weights
-from spmdplan.model.tree import is_key
+from spmdplan.model.objective import Objective, SideResults
+from spmdplan.model.tree import Weights, is_key
 from spmdplan.report.verification import verification_text
 from spmdplan.runtime.step import Program
 

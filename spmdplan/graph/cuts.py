@@ -66,7 +66,7 @@ class Cuts:
             return f"the loss updates {self._objective.updated[0]}"
         if head.aux and name != BATCH:
             return "the loss returns aux"
-        if self._objective.stages is None and any(head.keys[0] in op.inputs for op in head.ops):
+        if not self._objective.is_staged and any(head.keys[0] in op.inputs for op in head.ops):
             return "the loss draws random numbers for the batch as a whole"
         try:
             for segment in self._segments:

@@ -21,7 +21,8 @@ def check_apart(segment: Segment, name: str) -> None:
     """Raises `Coupling` where either pass ties the entries of `name` together."""
     entries = min(size for t in segment.batch for own, size in zip(t.names, t.shape) if own == name)
     ops, gradients = list(without_barriers(segment.ops)), flowing(segment)
-    made = {*segment.batch, *segment.keys[:1], *segment.streams, segment.seed, *(t for op in ops for t in op.outputs)}
+    made = {*segment.batch, *segment.keys[:1], *segment.streams, *segment.seeds}
+    made.update(tensor for op in ops for tensor in op.outputs)
     summed = downstream(ops, (tensor for op in ops for tensor in _sums_made_by(op, name)))
     for op in ops:
         _check_entries(op, name, entries)

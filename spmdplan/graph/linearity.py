@@ -28,7 +28,7 @@ _COUNTS = ("int32", "int64", "uint32", "uint64")
 
 def flowing(segment: Segment) -> set[Tensor]:
     """The tensors that the gradient reaches."""
-    return downstream(list(without_barriers(segment.backward)), [segment.seed])
+    return downstream(list(without_barriers(segment.backward)), segment.seeds)
 
 
 def nonlinearity(segment: Segment) -> str | None:
@@ -37,7 +37,7 @@ def nonlinearity(segment: Segment) -> str | None:
     carries = {op.inputs[1] for op in segment.ops if op.primitive == "carry"}
     zeros = zeros_of(segment.ops, carries | reached)
     linear = reached | (zeros - carries)
-    made = {segment.seed, *zeros}  # what is linear before any loop has fed it back
+    made = {*segment.seeds, *zeros}  # what is linear before any loop has fed it back
     for op in without_barriers(segment.backward):
         if reached.intersection(op.inputs):
             known = made if op.primitive == "carry" else linear
@@ -45,7 +45,7 @@ def nonlinearity(segment: Segment) -> str | None:
             if not (op.kernel or (is_linear_in(op, reached) and adds_nothing)) or op.outputs[0].dtype in _COUNTS:
                 return op.primitive
             made.update(op.outputs)
-    results = [*segment.gradients.items(), *(("the stream", tensor) for tensor in segment.streams[-1:])]
+    results = [*segment.gradients.items(), *(("the stream", tensor) for tensor in segment.taken.gradients)]
     return next((f"the gradient of {name}" for name, t in results if t not in made and t.value != 0), None)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from spmdplan.layout.rules import Names, Shape
 from spmdplan.ops.declared import Kernel
@@ -83,22 +83,37 @@ class Op:
         return {name for label, name in pairs if name and (label is None or label in self.whole)}
 
 
+class Crossing(NamedTuple):
+    """The stream where it crosses between two segments, with a tensor for each of its leaves."""
+
+    values: list[Tensor]
+    gradients: list[Tensor]
+
+
 @dataclass(eq=False)
 class Segment:
-    """A part of the loss with its backward pass: the embedding, one block, the head, or else all of it."""
+    """A part of the loss with its backward pass: the entry, one layer of a stack, or the exit."""
 
-    name: str
+    name: str  # for people
+    is_layer: bool
     forward: list[Op]
     backward: list[Op]
     weights: dict[str, Tensor]  # those that it reads or gives a gradient; of a stack, one layer's
     gradients: dict[str, Tensor]
     batch: list[Tensor]
     keys: list[Tensor]
-    streams: list[Tensor]  # what it takes from and hands to its neighbours, forward and backward
-    seed: Tensor  # the gradient from which its backward pass starts
-    loss: list[Tensor] = field(default_factory=list)  # the sum and the weight
-    aux: list[Tensor] = field(default_factory=list)
+    taken: Crossing  # the stream that the part before it made
+    handed: Crossing  # the stream that it hands on
+    seeds: list[Tensor]  # the gradients from which its backward pass starts: the stream's, and any loss's
+    loss: list[Tensor]  # the exit's sum and weight
+    side_loss: list[Tensor]  # a layer's, if it has one
+    aux: list[Tensor]
 
     @property
     def ops(self) -> list[Op]:
         return self.forward + self.backward
+
+    @property
+    def streams(self) -> list[Tensor]:
+        """All that it takes from its neighbours and hands to them, forward and backward."""
+        return [*self.handed.values, *self.handed.gradients, *self.taken.values, *self.taken.gradients]

@@ -42,7 +42,7 @@ def treats_layers_alike(objective: Objective) -> bool:
     A mean over the stack, or a rate for each layer, makes the traces at two depths differ or fail.
     """
     try:
-        shallow, deep = (_update_at(objective, objective.layers + extra) for extra in (1, 2))
+        shallow, deep = (_update_at(objective, extra) for extra in (1, 2))
     except (TypeError, ValueError):
         return False
 
@@ -53,11 +53,13 @@ def treats_layers_alike(objective: Objective) -> bool:
     return outline(shallow) == outline(deep) and not by_index
 
 
-def _update_at(objective: Objective, layers: int) -> list[Op]:
-    shapes = objective.shapes
-    params = objective.tree(
-        {p: jax.ShapeDtypeStruct((layers, *shapes[p].shape[1:]), shapes[p].dtype) for p in objective.stacked}
-    )
+def _update_at(objective: Objective, more_layers: int) -> list[Op]:
+    deeper = {
+        path: jax.ShapeDtypeStruct((stack.layers + more_layers, *layer.shape), layer.dtype)
+        for stack in objective.stacks
+        for path, layer in stack.layer_shapes.items()
+    }
+    params = objective.tree(deeper)
     arguments = params, jax.eval_shape(objective.optimizer.init, params), params
     ops: list[Op] = []
     flatten(

@@ -104,7 +104,9 @@ def _outline(segment: Segment, parts: Parts) -> Iterator[_Line]:
     weight = (writer.value(segment.loss[1]).factor or 1) if segment.loss else 1
     yield writer.results("the loss is not seen to be a mean", segment.loss, 1 / weight)
     yield writer.results("the loss's aux is not seen to be a mean", segment.aux)
-    writer.values[segment.seed] = _Value("seed", 1 / weight)
+    yield writer.results("a side loss is not seen to be a mean", segment.side_loss)
+    for index, seed in enumerate(segment.seeds):
+        writer.values[seed] = _Value(("seed", index), 1 / weight)
     yield from writer.lines(segment.backward)
     yield writer.results("{segment} computes with {size}", segment.streams)
     yield _Line("a gradient depends on {size}", list(segment.gradients), ())

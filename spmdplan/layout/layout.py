@@ -32,10 +32,12 @@ class Layout:
     pace: Pace | None  # None where the compiler is left to order a layer's collectives
     block_parts: int  # 2 if a block runs on each half of its rows, so that one's work hides the other's traffic
     batch_dimensions: tuple[Names, ...]  # of each leaf of the batch
-    stream_dimensions: Names  # of what one block hands the next
-    embed_reads: tuple[str, ...]  # the parameters that a staged model's embedding uses
-    head_reads: tuple[str, ...]
-    block_reads: tuple[str, ...]  # the leaves of the batch that its block uses
+    stream_dimensions: tuple[Names, ...]  # of each leaf of what one block hands the next
+    entry_reads: tuple[str, ...]  # the parameters that the model's entry uses
+    exit_reads: tuple[str, ...]
+    block_reads: tuple[str, ...]  # the leaves of the batch that its blocks use
+    exit_gives_aux: bool
+    blocks_give_aux: bool
     attention_kernels: frozenset[str]  # such as "cudnn"
     masks_documents: bool  # whether every attention keeps a row's documents apart
     narrow_dtypes: tuple[str, ...]  # the 16-bit floats in which the backward pass computes

@@ -2,6 +2,9 @@
 
 The stages move in lock-step. In a tick, each runs one unit forward and then one unit backward, a unit being
 one chunk of its layers on one microbatch. With one stage, a tick is simply a microbatch.
+
+Each stack of a model is cut across all the stages, and has a table of its own on the same ticks. A microbatch that
+leaves one stack's last stage enters the next stack's first stage in the following tick.
 """
 
 import heapq
@@ -28,15 +31,19 @@ class Half:
 
 @dataclass(frozen=True)
 class Schedule:
+    """That of one stack."""
+
     stages: int
     chunks: int
     microbatches: int
     gpipe: bool = False
+    stacks_before: int = 0
+    stacks_after: int = 0
 
     @classmethod
-    def of(cls, strategy: Strategy) -> "Schedule":
+    def of(cls, strategy: Strategy, stack: int = 0, stacks: int = 1) -> "Schedule":
         gpipe = strategy.schedule == "gpipe" and strategy.pp > 1
-        return cls(strategy.pp, strategy.chunks, strategy.microbatches, gpipe)
+        return cls(strategy.pp, strategy.chunks, strategy.microbatches, gpipe, stack, stacks - 1 - stack)
 
     def __post_init__(self) -> None:
         assert self.chunks == 1 or self.microbatches % self.stages == 0
@@ -51,19 +58,31 @@ class Schedule:
         return self.units + self.stages - 1
 
     @property
+    def _ticks_across(self) -> int:
+        """How long a microbatch takes to cross one stack. On one stage it crosses them all within a tick."""
+        return self.stages * self.chunks if self.stages > 1 else 0
+
+    @property
+    def first_forward_tick(self) -> int:
+        return self.stacks_before * self._ticks_across
+
+    @property
     def first_backward_tick(self) -> int:
-        return self.ticks_each_way if self.gpipe else self.stages * self.chunks - 1
+        alone = self.ticks_each_way if self.gpipe else self.stages * self.chunks - 1
+        return alone + self.first_forward_tick + 2 * self.stacks_after * self._ticks_across
 
     @property
     def ticks(self) -> int:
-        return self.first_backward_tick + self.ticks_each_way
+        """Of the whole step, which ends with the first stack's backward pass."""
+        return self.first_backward_tick + self.ticks_each_way + self.stacks_before * self._ticks_across
 
     @property
     def ring_slots(self) -> int:
         """Units whose residuals a stage holds at once. An idle forward half needs a slot to write to as well."""
         if self.stages == 1:
             return 1
-        return self.units + 1 if self.gpipe else min(self.units + 1, (self.chunks + 1) * self.stages - 1)
+        in_flight = (self.chunks + 1) * self.stages - 1 + 2 * self.stacks_after * self._ticks_across
+        return self.units + 1 if self.gpipe else min(self.units + 1, in_flight)
 
     @property
     def waiting_slots(self) -> int:
@@ -82,7 +101,7 @@ class Schedule:
     def halves(self) -> tuple[Half, Half]:
         """The forward and the backward halves."""
         tick, stage = np.ogrid[: self.ticks, : self.stages]
-        ahead, ahead_chunk = self._unit(tick - stage)
+        ahead, ahead_chunk = self._unit(tick - self.first_forward_tick - stage)
         back, back_chunk = self._unit(tick - self.first_backward_tick - (self.stages - 1 - stage))
         forward = Half(ahead, ahead_chunk, np.zeros_like(ahead))
         backward = Half(back, self.chunks - 1 - back_chunk, np.zeros_like(back))
@@ -102,7 +121,7 @@ class Schedule:
         for at in zip(range(self.ticks), itertools.repeat(stage)):
             if forward.microbatch[at] != IDLE:
                 held[forward.microbatch[at], forward.chunk[at]] = forward.slot[at] = heapq.heappop(free)
-            elif at[0] < self.ticks_each_way:
+            elif 0 <= at[0] - self.first_forward_tick < self.ticks_each_way:
                 forward.slot[at] = free[0]
             if backward.microbatch[at] != IDLE:
                 backward.slot[at] = held.pop((backward.microbatch[at], backward.chunk[at]))

@@ -21,5 +21,6 @@ def embedding_keys(keys: jax.Array) -> jax.Array:
     return fold_keys(keys, 0)
 
 
-def layer_keys(keys: jax.Array, layer: jax.Array) -> jax.Array:
-    return fold_keys(keys, layer + 1)
+def layer_keys(keys: jax.Array, layer: int | jax.Array, layers_before: int = 0) -> jax.Array:
+    """`layers_before` counts the repeats of earlier stacks. The exit has the number after the last layer's."""
+    return fold_keys(keys, layer + (layers_before + 1))

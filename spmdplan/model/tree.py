@@ -1,4 +1,4 @@
-"""The form of what a user's `init` returns: how it is taken apart into arrays by path, and put together again."""
+"""Takes what a user's `init` returns apart into arrays by path, and puts it together again."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from flax.core import FrozenDict, meta
 from spmdplan.errors import InputError
 
 KeyPath = tuple[Any, ...]
+Weights = dict[str, jax.Array]  # by parameter path
 
 
 class Leaf(NamedTuple):
@@ -60,12 +61,14 @@ class ModelTree:
         collections, outside = list(_collections(tree, ())), set(map(id, parts))
         for key_path, box, path, x in _entries(tree):
             depth = next((len(key_path) - len(at) for at in collections if key_path[: len(at)] == at), 0)
-            depth *= not isinstance(box, nnx.Variable)
+            if isinstance(box, nnx.Variable):
+                depth = 0
             is_state = isinstance(x, int | float) and (depth or _is_box(box))
             is_entry = isinstance(x, float) and not (key_path and hasattr(key_path[-1], "name"))  # and no attribute
             if not (is_state or is_entry or isinstance(x, jax.Array | np.ndarray | np.generic)):
                 self._slots.append((None, x))
-                self.settings += [path] * isinstance(x, float)
+                if isinstance(x, float):
+                    self.settings.append(path)
                 continue
             if path in self.leaves:
                 raise InputError(f"init returns two arrays with the dotted path {path}; rename one")
@@ -104,6 +107,11 @@ class ModelTree:
         tree = self._tree(arrays)
         return tree if self._graph is None else nnx.merge(self._graph, tree)
 
+    def held_still(self, weights: Weights) -> Weights:
+        """The same weights, with no gradient into those that are not trained."""
+        frozen = [path for path, leaf in self.leaves.items() if path in weights and not leaf.is_trained]
+        return weights | {path: jax.lax.stop_gradient(weights[path]) for path in frozen}
+
     def trained_tree(self, arrays: Mapping[str, Any]) -> Any:
         """The pytree that the optimizer sees: the model without what is not trained."""
         leaves = [arrays.get(path, self.leaves[path].shape) for path in self.trained]
@@ -121,7 +129,7 @@ class ModelTree:
             if not leaf.in_collection:
                 continue
             keys = path.split(".")
-            shared = [_shared_ending(keys, own) * (np.shape(x) == leaf.shape.shape) for own, x in offered]
+            shared = [_shared_ending(keys, own) if np.shape(x) == leaf.shape.shape else 0 for own, x in offered]
             best = max(shared, default=0)
             if best < max(leaf.in_collection, 2) or shared.count(best) > 1 or shared.index(best) in taken:
                 name = keys[-leaf.in_collection - 1]
@@ -150,11 +158,11 @@ def _dotted(key_path: KeyPath) -> str:
 
 
 def _entries(tree: Any) -> Iterator[tuple[KeyPath, Any, str, Any]]:
-    """Each leaf, after the place of Flax's box around it, that box, and its dotted path, in which no box shows."""
+    """For each leaf: the place of Flax's box around it, that box, its dotted path without the box, and the leaf."""
     for key_path, box in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
         inside = jax.tree.leaves_with_path(box)
         for inner, x in inside:
-            yield key_path, box, _dotted(key_path + inner * (len(inside) > 1)), x
+            yield key_path, box, _dotted(key_path + inner if len(inside) > 1 else key_path), x
 
 
 def _collections(node: Any, at: KeyPath) -> Iterator[KeyPath]:

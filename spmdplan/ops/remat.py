@@ -33,6 +33,6 @@ _POLICIES: dict[Remat, Callable[..., Any]] = {
 }
 
 
-def checkpointed(block: Callable[..., jax.Array], remat: Remat) -> Callable[..., jax.Array]:
+def checkpointed(block: Callable[..., Any], remat: Remat) -> Callable[..., Any]:
     # The forward and backward passes are separate loops, so XLA cannot merge a recomputation away.
     return jax.checkpoint(block, policy=_POLICIES[remat], prevent_cse=False)

@@ -132,7 +132,7 @@ def make_plan(
         "rules": {name: list(axes) for name, axes in layout.rules.pairs},
         "kernels": sorted(graph.attentions),
         "shardings": {path: _sharding(place, best.strategy) for path, place in layout.places.items()},
-        "stages": _stages(best.strategy, objective.layers),
+        "stages": _stages(best.strategy, sum(s.layers for s in objective.stacks)),
         "collectives": [collective._asdict() | {"axes": list(collective.axes)} for collective in collectives],
         "candidates": ranking.candidates,
         "alternatives": [

@@ -1,4 +1,4 @@
-"""What each part's backward pass starts from, and dynamic loss scaling."""
+"""The gradient that each backward pass starts from, and the division that turns the sums into a mean."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,6 @@ import jax.numpy as jnp
 
 from spmdplan.model.loss import Weighted, as_weighted
 from spmdplan.model.objective import SideResults
-
-GROWTH_INTERVAL = 1000  # steps without an overflow before the loss scale doubles
-MAX_LOSS_SCALE = 2.0**40
 
 
 def nominal_weight(batch: Any) -> float:
@@ -31,36 +28,33 @@ class Cotangent:
 
     scale: jax.Array | None
     nominal: float  # the whole batch's nominal weight
-    parts: int
+    parts: int  # microbatches times replicas
+
+    def weighted(self, loss: Any) -> Weighted:
+        """One part's loss as a sum and a weight. Means all count the same."""
+        return as_weighted(loss, self.nominal / self.parts)
 
     def differentiate(self, loss: Callable[..., Any], *arguments: Any) -> tuple[Weighted, Any, SideResults]:
         def total(*arguments: Any) -> tuple[jax.Array, Any]:
-            result, extras = loss(*arguments)
-            value, weight = as_weighted(result, self.nominal / self.parts)
-            return value, (weight, extras)
+            result, side_results = loss(*arguments)
+            value, weight = self.weighted(result)
+            return value, (weight, side_results)
 
-        value, pullback, (weight, extras) = jax.vjp(total, *arguments, has_aux=True)
-        return Weighted(value, weight), pullback(self._start(weight)), extras
+        value, pullback, (weight, side_results) = jax.vjp(total, *arguments, has_aux=True)
+        return Weighted(value, weight), pullback(self._start(weight)), side_results
+
+    def of_side_loss(self, weight: jax.Array) -> jax.Array:
+        """A side loss is a mean in each part. `weight` is the whole batch's, by which `finish` will divide."""
+        return self._start(weight) * weight / self.parts
 
     def finish(self, loss: Weighted, sums: Any) -> tuple[jax.Array, Any]:
-        """The mean loss and its gradients. A batch with no weight at all has neither."""
-        weight = loss.weight.sum()
+        """The whole batch's mean loss and its gradients. Where the batch has no weight at all, both are zero."""
+        weight = loss.weight
         share = jnp.where(weight == 0, 0, 1 / jnp.where(weight == 0, 1, weight))
         factor = share / self._start(weight)
-        return loss.sum.sum() * share, jax.tree.map(lambda x: x * factor, sums)
+        return loss.sum * share, jax.tree.map(lambda x: x * factor, sums)
 
     def _start(self, weight: jax.Array) -> jax.Array:
         if self.scale is None:
             return jnp.float32(1)
         return self.scale / (jnp.where(weight == 0, 1, weight) if self.parts == 1 else self.nominal)
-
-
-def initial_loss_scale(nominal: float) -> float:
-    """Low enough, in a small batch too, that the first steps do not overflow and get skipped."""
-    return min(2.0**16, 64 * nominal)
-
-
-def next_loss_scale(scale: jax.Array, steady_steps: jax.Array, finite: jax.Array) -> tuple[jax.Array, jax.Array]:
-    grow = finite & (steady_steps + 1 >= GROWTH_INTERVAL)
-    scale = jnp.clip(scale * jnp.where(finite, jnp.where(grow, 2, 1), 0.5), 1, MAX_LOSS_SCALE)
-    return scale, jnp.where(finite & ~grow, steady_steps + 1, 0)

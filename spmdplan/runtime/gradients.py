@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from spmdplan.layout.axes import Axes
 from spmdplan.layout.route import Route, Sum, When
 from spmdplan.layout.rules import Spec, padded_shape, ways
-from spmdplan.model.objective import Weights
+from spmdplan.model.tree import Weights
 from spmdplan.runtime.replicas import Replicas
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from spmdplan.layout.axes import COMPUTE_AXES, LENGTH
+from spmdplan.layout.axes import BATCH, COMPUTE_AXES, LENGTH
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import Names, Spec, ways
+from spmdplan.model.keys import row_keys
 from spmdplan.model.loss import Weighted
 from spmdplan.ops.modes import REPLICA, Sharded, use_mode
 from spmdplan.passes.convolutions import with_local_convolutions
@@ -42,7 +43,19 @@ class Replicas:
 
         return run
 
-    def cut(self, x: jax.Array, names: Names) -> jax.Array:
+    def cut_batch(self, batch: Any) -> Any:
+        leaves, structure = jax.tree.flatten(batch)
+        return jax.tree.unflatten(structure, map(self._cut, leaves, self.layout.batch_dimensions))
+
+    def cut_keys(self, keys: jax.Array) -> jax.Array:
+        """The rows' keys are cut with the rows. From a single key, each microbatch gets one of its own."""
+        if keys.ndim:
+            return self._cut(keys, (BATCH,))
+        count = self.layout.strategy.microbatches
+        keys = keys[None] if count == 1 else row_keys(keys, count)
+        return jnp.broadcast_to(keys[:, None], (count, self.count)) if self.axes else keys
+
+    def _cut(self, x: jax.Array, names: Names) -> jax.Array:
         """From `[rows, ...]` to `[microbatches, replicas, rows, ...]`, without replicas if there are none.
 
         Microbatch m of M takes rows m, m + M and so on: the same rows on any mesh, and none changes device.
@@ -60,5 +73,5 @@ class Replicas:
         return self.mode.pin(x, ((), *self.spec, *self.inner.rules.without(COMPUTE_AXES).spec(names)))
 
     def zero_loss(self) -> Weighted:
-        zeros = self.mode.pin(jnp.zeros((self.count,) * len(self.spec), jnp.float32), self.spec)
+        zeros = self.mode.pin(jnp.zeros((self.count,) if self.axes else (), jnp.float32), self.spec)
         return Weighted(zeros, zeros)

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.mesh import sharding
 from spmdplan.layout.rules import Shape, Spec, even_part, padded_shape, ways
-from spmdplan.model.objective import Objective, Weights
+from spmdplan.model.objective import Objective
+from spmdplan.model.tree import Weights
 from spmdplan.ops.modes import Sharded
 
 

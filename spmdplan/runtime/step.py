@@ -12,20 +12,19 @@ from jax.sharding import Mesh
 from spmdplan.layout.axes import BATCH
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.mesh import sharding
-from spmdplan.model.keys import row_keys
-from spmdplan.model.loss import Weighted
-from spmdplan.model.objective import Objective, SideResults, Weights
-from spmdplan.model.stages import loop
+from spmdplan.model.objective import Objective, SideResults
+from spmdplan.model.parts import all_aux, with_side_losses
+from spmdplan.model.tree import Weights
 from spmdplan.ops.modes import Sharded
-from spmdplan.passes.partial_sums import with_joined_sums
-from spmdplan.runtime.cotangent import Cotangent, initial_loss_scale, next_loss_scale, nominal_weight
+from spmdplan.runtime.cotangent import Cotangent, nominal_weight
 from spmdplan.runtime.gradients import GradientSums
 from spmdplan.runtime.joining import joined
+from spmdplan.runtime.loss_scale import initial_loss_scale, next_loss_scale
 from spmdplan.runtime.options import init_options, known_options
-from spmdplan.runtime.pipeline import Pipeline
+from spmdplan.runtime.pipeline import Pipeline, Totals
 from spmdplan.runtime.replicas import Replicas
 from spmdplan.runtime.state import State, StateLayout
-from spmdplan.runtime.weights import fetched, moved_for_step
+from spmdplan.runtime.weights import moved_for_step
 
 Metrics = dict[str, Any]
 
@@ -37,7 +36,7 @@ class Pass(NamedTuple):
 
     loss: jax.Array
     gradients: Weights
-    extras: SideResults
+    side_results: SideResults
 
 
 class Program:
@@ -109,29 +108,62 @@ class Program:
         return self.state_layout.in_model_order(self.state_layout.unpad_params(state.params))
 
     def _step(self, state: State, batch: Any) -> tuple[State, Metrics]:
-        scale, steady_steps = state.loss_scale, state.steady_steps
         params, moments = self.state_layout.unpad(state)
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
 
         def run(trained: Weights) -> Pass:
-            return self._gradients(params | trained, state.carried, batch, key, scale)
+            return self._gradients(params | trained, state.carried, batch, key, state.loss_scale)
 
-        loss, gradients, (aux, changed) = run({})
+        loss, gradients, (aux, updated) = run({})
         norm = jnp.sqrt(sum(jnp.square(x).sum() for x in gradients.values()))
         metrics: Metrics = {"loss": loss, "grad_norm": norm}
-        trained, new_moments = self._update(params, moments, loss, gradients, run)
-        updated = params | trained, new_moments, state.carried | changed
 
-        if self.layout.loss_scaling:
-            finite, before = jnp.isfinite(norm), (params, moments, state.carried)
-            updated = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, before)
+        trained, new_moments = self._update(params, moments, loss, gradients, run)
+        block_state = self.state_layout.arrange({path: updated[path] for path in self._objective.block_state})
+        carried = state.carried | {path: updated[path] for path in self._objective.updated}
+        after = params | trained | block_state, new_moments, carried
+
+        scale, steady_steps = state.loss_scale, state.steady_steps
+        if self.layout.loss_scaling:  # A step that overflows changes nothing but the scale.
+            finite = jnp.isfinite(norm)
+            after = jax.tree.map(lambda new, old: jnp.where(finite, new, old), after, (params, moments, state.carried))
             metrics |= {"loss_scale": scale, "skipped": ~finite}
             scale, steady_steps = next_loss_scale(scale, steady_steps, finite)
+
         metrics = {name: self._mode.pin(x, ()) for name, x in metrics.items()}
-        metrics |= {"aux": aux} if jax.tree.leaves(aux) else {}
-        return State(
-            *self.state_layout.pad(*updated[:2]), updated[2], state.step + 1, state.key, scale, steady_steps
-        ), metrics
+        if jax.tree.leaves(aux):
+            metrics["aux"] = aux
+        params, moments, carried = after
+        params, moments = self.state_layout.pad(params, moments)
+        return State(params, moments, carried, state.step + 1, state.key, scale, steady_steps), metrics
+
+    def _gradients(self, masters: Weights, carried: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> Pass:
+        """One batch forward and backward: move the weights, cut the batch, run the ticks, and add up the parts."""
+        objective, layout, replicas = self._objective, self.layout, self._replicas
+        size_matters = layout.loss_scaling or not layout.has_linear_backward
+        parts = layout.strategy.microbatches * replicas.count
+        cotangent = Cotangent(scale if size_matters else None, self._nominal, parts)
+
+        held = moved_for_step(masters, layout.routes, self._mode)
+        batches = replicas.cut_batch(batch), replicas.cut_keys(objective.keys(key))
+        # Op by op, plain autodiff runs the layers where it can, so that a debugger sees their values.
+        is_plain = self._mode.eager and objective.stacks and layout.strategy.pp == 1 and not layout.blocks_give_aux
+        model = objective.as_one_part() if is_plain else objective
+        totals = Pipeline(model, replicas, held, batches, cotangent).run(carried)
+
+        loss = with_side_losses(jax.tree.map(jnp.sum, totals.loss), totals.block_aux)
+        mean, gradients = cotangent.finish(loss, GradientSums(replicas).finish(totals.sums))
+        return Pass(mean, {path: gradients[path] for path in objective.trained}, self._side_results(masters, totals))
+
+    def _side_results(self, masters: Weights, totals: Totals) -> SideResults:
+        """The whole batch's aux, and the new state in the model's own shapes."""
+        objective, exit_aux, updated = self._objective, totals.exit_aux, totals.updated
+        if self.layout.exit_gives_aux:
+            exit_aux = joined(exit_aux, objective.exit_aux_shapes(), bool(self._replicas.axes), self.layout.is_exact)
+        if objective.block_state:
+            stacks = self.state_layout.in_model_order({path: masters[path] for path in objective.stacked})
+            updated = updated | objective.new_block_state(stacks, totals.block_aux)
+        return SideResults(all_aux(exit_aux, totals.block_aux), updated)
 
     def _update(
         self, params: Weights, moments: Any, loss: jax.Array, gradients: Weights, run: Callable[[Weights], Pass]
@@ -148,10 +180,8 @@ class Program:
             result, along = run(objective.flat(*primals)), objective.flat(*tangents)
             return result.loss, sum(((x * along[path]).sum() for path, x in result.gradients.items()), jnp.float32(0))
 
-        tree, grad = (
-            objective.tree(params),
-            objective.tree({p: x.astype(params[p].dtype) for p, x in gradients.items()}),
-        )
+        tree = objective.tree(params)
+        grad = objective.tree({path: x.astype(params[path].dtype) for path, x in gradients.items()})
         takes_more = isinstance(objective.optimizer, optax.GradientTransformationExtraArgs | optax.MultiSteps)
         more = {"value": loss, "grad": grad, "value_fn": value_fn} if takes_more else {}
         updates, moments = objective.optimizer.update(grad, moments, tree, **more)
@@ -161,58 +191,7 @@ class Program:
         self, weights: Weights, carried: Weights, batch: Any, key: jax.Array
     ) -> tuple[jax.Array, Weights, SideResults]:
         """The step's own loss, gradients, aux and updated state, taken and given in the model's shapes."""
-        loss, gradients, extras = self._gradients(
+        loss, gradients, side_results = self._gradients(
             self.state_layout.arrange(weights), carried, batch, key, jnp.float32(1)
         )
-        return loss, self.state_layout.in_model_order(gradients), extras
-
-    def _gradients(self, masters: Weights, carried: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> Pass:
-        objective, layout, replicas = self._objective, self.layout, self._replicas
-        size_matters = layout.loss_scaling or not layout.has_linear_backward
-        seed = Cotangent(scale if size_matters else None, self._nominal, layout.strategy.microbatches * replicas.count)
-        held = moved_for_step(masters, layout.routes, self._mode)
-        sums, extras = GradientSums(replicas).zeros(), SideResults(None, {})
-        leaves, structure = jax.tree.flatten(batch)
-        batches = jax.tree.unflatten(structure, map(replicas.cut, leaves, layout.batch_dimensions))
-
-        if objective.stages is None:
-            count = layout.strategy.microbatches
-            keys = key[None] if count == 1 else row_keys(key, count)
-            keys = jnp.broadcast_to(keys[:, None], (count, replicas.count)) if replicas.axes else keys
-            loss, sums, extras = self._accumulate(objective.whole, held, carried, (batches, keys), sums, seed)
-            if jax.tree.leaves(extras.aux):
-                whole = jax.eval_shape(lambda *given: objective.whole(*given)[1].aux, masters, carried, batch, key)
-                extras = extras._replace(aux=joined(extras.aux, whole, bool(replicas.axes), layout.is_exact))
-        else:
-            batches = batches, replicas.cut(row_keys(key, objective.rows), (BATCH,))
-            if self._mode.eager and layout.strategy.pp == 1:  # plain autodiff, so that a debugger sees values
-                loss, sums, _ = self._accumulate(objective.staged, held, carried, batches, sums, seed)
-            else:
-                loss, sums = Pipeline(objective, replicas, held, batches, seed).run(sums)
-        mean, gradients = seed.finish(loss, GradientSums(replicas).finish(sums))
-        return Pass(mean, {path: gradients[path] for path in objective.trained}, extras)
-
-    def _accumulate(
-        self, loss: Callable[..., Any], held: Weights, carried: Weights, batches: Any, sums: Weights, seed: Cotangent
-    ) -> tuple[Weighted, Weights, SideResults]:
-        """Differentiates the whole loss, one microbatch after another. Each takes the state that the last left."""
-
-        def both_ways(weights: Weights, changed: Weights, batch: Any, key: jax.Array) -> Any:
-            return seed.differentiate(lambda weights: loss(weights, carried | changed, batch, key), weights)
-
-        run = both_ways if self._mode.eager else with_joined_sums(both_ways, self.layout)
-        each = self._replicas.map(lambda shared, *own: run(*shared, *own))
-
-        def microbatch(carry: tuple[Weighted, Weights, Weights], part: Any) -> tuple[Any, Any]:
-            total, sums, changed = carry
-            weights = fetched(held, self.layout.routes, self._mode)
-            value, (gradients,), (aux, changed) = each((weights, changed), *part)
-            return (
-                jax.tree.map(jnp.add, total, value),
-                GradientSums(self._replicas).add(sums, gradients),
-                changed,
-            ), aux
-
-        start = self._replicas.zero_loss(), sums, {path: carried[path] for path in self._objective.updated}
-        (total, sums, changed), aux = loop(microbatch, start, batches, eager=self._mode.eager)
-        return total, sums, SideResults(aux, changed)
+        return loss, self.state_layout.in_model_order(gradients), side_results

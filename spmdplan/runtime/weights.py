@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from spmdplan.layout.route import Move, Route, When
 from spmdplan.layout.rules import Spec
-from spmdplan.model.objective import Weights
+from spmdplan.model.tree import Weights
 from spmdplan.ops.modes import Sharded
 
 Routes = Mapping[str, Route]

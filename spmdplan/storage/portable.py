@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spmdplan.errors import InputError
-from spmdplan.model.objective import Weights
-from spmdplan.model.tree import is_key
+from spmdplan.model.tree import Weights, is_key
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
 from spmdplan.storage import checksums

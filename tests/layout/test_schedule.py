@@ -1,11 +1,12 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from spmdplan.layout.schedule import IDLE, Schedule
-from spmdplan.runtime.pipeline import ticks_of
+from spmdplan.runtime.ticks import ticks_of
 
 
 @st.composite
@@ -14,6 +15,13 @@ def schedules(draw):
     chunks = chunks if stages > 1 else 1
     microbatches = draw(st.integers(1, 20)) if chunks == 1 else stages * draw(st.integers(1, 4))
     return Schedule(stages, chunks, microbatches, gpipe=stages > 1 and draw(st.booleans()))
+
+
+@st.composite
+def stacks(draw):
+    """The schedules of a model with one to three stacks."""
+    alone, count = draw(schedules()), draw(st.integers(1, 3))
+    return [replace(alone, stacks_before=index, stacks_after=count - 1 - index) for index in range(count)]
 
 
 def tick_of_each_unit(schedule, half):
@@ -40,13 +48,25 @@ def test_each_unit_runs_once_and_in_the_tick_after_the_one_that_feeds_it(schedul
     assert (min(backward.values()), max(backward.values())) == (schedule.first_backward_tick, schedule.ticks - 1)
 
 
-@given(schedules())
-def test_no_ring_slot_is_overwritten_while_it_is_needed(schedule):
-    forward, backward = schedule.halves
-    for stage in range(schedule.stages):
+@given(stacks())
+def test_a_microbatch_passes_from_each_stack_to_the_next_in_one_tick(each):
+    passing = 1 if each[0].stages > 1 else 0  # one stage runs all its stacks within a tick
+    for before, after in itertools.pairwise(map(ticks_of, each)):
+        np.testing.assert_array_equal(np.roll(before.leaves, passing), after.enters)
+        np.testing.assert_array_equal(np.roll(after.finishes, passing), before.returns)
+    for ticks in map(ticks_of, each):
+        for unit, runs in ((ticks.forward, ticks.runs_forward), (ticks.backward, ticks.runs_backward)):
+            assert (unit.microbatch[runs == IDLE] == IDLE).all()
+            assert (unit.microbatch != IDLE).sum() == each[0].units * each[0].stages
+
+
+@given(stacks())
+def test_no_ring_slot_is_overwritten_while_it_is_needed(each):
+    for schedule, stage in itertools.product(each, range(each[0].stages)):
+        (forward, backward), runs_forward = schedule.halves, ticks_of(schedule).runs_forward
         ring = [None] * schedule.ring_slots
         for at in itertools.product(range(schedule.ticks), [stage]):
-            if at[0] < schedule.ticks_each_way:  # an idle stage writes too
+            if runs_forward[at[0]] != IDLE:  # an idle stage writes too
                 ring[forward.slot[at]] = forward.microbatch[at], forward.chunk[at]
             if backward.microbatch[at] != IDLE:
                 assert ring[backward.slot[at]] == (backward.microbatch[at], backward.chunk[at])

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import spmdplan
-from spmdplan.runtime.cotangent import GROWTH_INTERVAL, next_loss_scale
+from spmdplan.runtime.loss_scale import GROWTH_INTERVAL, next_loss_scale
 from support.layouts import flat
 from support.tiny import Tiny, hardware_file, pinned
 

@@ -41,7 +41,7 @@ class Flow:
         self.launches = self._fuse()
         self.residuals = self._find_lifetimes()
         # The kernels whose results a block's remat policy keeps.
-        kernels = (op for op in segment.forward if op.kernel and segment.name == "block")
+        kernels = (op for op in segment.forward if op.kernel and segment.is_layer)
         self.kept = {op for op in kernels if self.residuals.intersection(op.outputs)}
         groups = ((op, op.kernel.groups) for op in segment.ops if op.kernel and op.kernel.groups)
         self.grouped_sizes = {(op.sizes[follower], op.sizes[leader]) for op, (follower, leader) in groups}
@@ -56,11 +56,14 @@ class Flow:
         return op.kind == "view"
 
     def _find_tails(self) -> dict[Tensor, str]:
-        """Tensors on a linear way to one parameter's gradient, or to the loss (""), and to nothing else.
+        """Tensors on a linear way to one parameter's gradient, or to a loss or a layer's aux (""), and to nothing else.
 
         Partial sums can stay partial along it, so their reduction is the gradient's own.
         """
-        tails = {tensor: path for path, tensor in self.segment.gradients.items()} | dict.fromkeys(self.segment.loss, "")
+        tails = {tensor: path for path, tensor in self.segment.gradients.items()}
+        tails |= dict.fromkeys(self.segment.loss, "")
+        if self.segment.is_layer:
+            tails |= dict.fromkeys(self.segment.side_loss + self.segment.aux, "")
         for op in reversed(self.segment.ops):
             is_scaling = op.primitive in ("mul", "div") and not all(tensor.shape for tensor in op.inputs)
             is_reshape = op.primitive in ("reduce_sum", "broadcast_in_dim") and _same_entries(op)

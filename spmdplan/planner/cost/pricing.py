@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from spmdplan.graph.linearity import nonlinearity
 from spmdplan.graph.ops import Segment
@@ -53,11 +54,20 @@ class _Use:
     price: SegmentPrice
     runs: int  # by each device, idle ticks and empty places included
     useful_runs: float
+    kept_runs: int = 0  # how many runs' residuals a device holds at once
 
     @property
     def working_bytes(self) -> int:
-        """Beyond the activations, which a model with no stages holds inside its one segment."""
-        return self.price.working_bytes - (self.price.residual_bytes if self.segment.name == "model" else 0)
+        """Beyond the activations. A layer copies its residuals into the ring, and a lone exit holds them in place."""
+        return self.price.working_bytes - (0 if self.segment.is_layer else self.kept_runs * self.price.residual_bytes)
+
+
+class _StreamBytes(NamedTuple):
+    """One leaf of a microbatch's stream, on one device."""
+
+    dtype: str
+    inside: int  # a stage
+    between: int  # two stages
 
 
 class Pricer:
@@ -73,10 +83,11 @@ class Pricer:
         self.graph, self.cluster, self._mesh_orders = graph, cluster, mesh_orders
         self.book = RuleBook(graph, pinned_rules)
         self._optimizer = optimizer_state(graph.objective)
+        self._depths = [stack.layers for stack in graph.objective.stacks]
         self._flows: dict[Segment, Flow] = {}
         self._formulas: dict[tuple[object, ...], Formula] = {}
         self._run_seconds: dict[tuple[SegmentPrice, timing.Links], dict[str, float]] = {}
-        self._streams: dict[tuple[object, ...], tuple[int, int]] = {}
+        self._streams: dict[tuple[object, ...], list[_StreamBytes]] = {}
         self._segments: dict[tuple[object, ...], SegmentPrice] = {}
         self._states: dict[tuple[object, ...], StatePrice] = {}
         self._links: dict[tuple[int, ...], tuple[list[timing.Links], timing.Links]] = {}
@@ -96,9 +107,11 @@ class Pricer:
             pace=self._pace(price),
             block_parts=self.block_parts(strategy),
             batch_dimensions=tuple(tensor.names for tensor in graph.batch),
-            stream_dimensions=graph.stream.names if graph.stream else (),
-            embed_reads=tuple(graph.embed.weights) if graph.embed else (),
-            head_reads=tuple(graph.head.weights),
+            stream_dimensions=tuple(leaf.names for leaf in graph.stream),
+            entry_reads=tuple(graph.entry.weights) if graph.entry else (),
+            exit_reads=tuple(graph.exit.weights),
+            exit_gives_aux=bool(graph.exit.aux),
+            blocks_give_aux=any(layer.aux for layer in graph.layers()),
             attention_kernels=frozenset(own.kernel for own in graph.attentions.values()),
             masks_documents=all(own.masks_documents for own in graph.attentions.values()),
             narrow_dtypes=graph.narrow_dtypes,
@@ -114,7 +127,8 @@ class Pricer:
         """Of a step with nothing split, padded or recomputed: the backward pass counts as two forward ones."""
         whole = {**dict.fromkeys(MESH_AXES, 1), ROW_PARTS: 1}
         forward = [self._price_segment(s, Rules(), whole).model_flops for s in self.graph.segments]
-        return 3 * (sum(forward) + (forward[1] * (self.graph.objective.layers - 1) if self.graph.embed else 0))
+        repeated = sum(flops * (layers - 1) for flops, layers in zip(forward[1:], self._depths))
+        return 3 * (sum(forward) + repeated)
 
     @cached_property
     def peak_flops(self) -> float:
@@ -132,16 +146,13 @@ class Pricer:
         uses, state = self._uses(strategy), self._state(strategy)
         options = {links.order: self._seconds(strategy, uses, state, links) for links in self._mesh(strategy)[0]}
         order = min(options, key=lambda order: sum(options[order].values()))
-        needs = {
-            use.segment.name: use.working_bytes + max(0, state.gathered_bytes(use.segment) - use.price.freed_bytes)
-            for use in uses
-        }
+        needs = [use.working_bytes + max(0, state.gathered_bytes(use.segment) - use.price.freed_bytes) for use in uses]
         activations = self._activation_bytes(strategy, uses)
-        if strategy.is_one_pass and self.graph.stream:
-            # The head runs before there are any gradients, and the embedding's backward pass after the activations.
-            needs["head"] -= state.memory_bytes["gradients"]
-            needs["embedding"] -= min(activations, uses[0].working_bytes) + state.gathered_bytes(uses[0].segment)
-        kinds = {"activations": activations, "working": max(needs.values())}
+        if strategy.is_one_pass and self.graph.entry:
+            # The exit runs before there are any gradients, and the entry's backward pass after the activations.
+            needs[-1] -= state.memory_bytes["gradients"]
+            needs[0] -= min(activations, uses[0].working_bytes) + state.gathered_bytes(uses[0].segment)
+        kinds = {"activations": activations, "working": max(needs)}
         return self.priced(strategy, options[order], state.memory_bytes | kinds, order)
 
     def _seconds(
@@ -157,7 +168,7 @@ class Pricer:
             cover = min(1.0, (use.price.seconds + handling) / (sum(moving.values()) or 1))
             for axis, spent in moving.items():
                 hides = hardware.overlaps_network or axis not in links.crossing
-                seconds[axis] += use.runs * spent * (1 - hides * hardware.overlap * cover)
+                seconds[axis] += use.runs * spent * (1 - hardware.overlap * cover if hides else 1)
         seconds["compute"] += timing.memory_seconds(self.cluster, state.update_bytes)
         for axis, spent in state.traffic_seconds(None, (), links).items():
             seconds[axis] += spent
@@ -166,7 +177,7 @@ class Pricer:
     def stateless(self, strategy: Strategy) -> tuple[dict[str, float], int]:
         """The seconds and the bytes that do not depend on how the state is shared out, on the best links."""
         uses = self._uses(strategy)
-        surely = (use for use in uses if not strategy.is_one_pass or use.segment.name in ("block", "model"))
+        surely = (use for use in uses if not strategy.is_one_pass or use.kept_runs)
         held = self._activation_bytes(strategy, uses) + max(use.working_bytes for use in surely)
         return self._stateless_seconds(strategy, uses, self.best_links(strategy)), held
 
@@ -201,27 +212,30 @@ class Pricer:
         return seconds
 
     def _activation_bytes(self, strategy: Strategy, uses: list[_Use]) -> int:
-        graph, schedule = self.graph, Schedule.of(strategy)
-        batch = sum(math.prod(t.shape) * t.itemsize for t in graph.batch) // strategy.row_ways
-        if graph.stream is None:
-            return batch + uses[0].price.residual_bytes
-        places = schedule.ring_slots * schedule.layers_per_chunk(graph.objective.layers)
-        streams = schedule.waiting_slots + (2 if strategy.pp > 1 else 0)
-        return batch + places * uses[1].price.residual_bytes + streams * self._stream_bytes(strategy)[1]
+        held = sum(math.prod(t.shape) * t.itemsize for t in self.graph.batch) // strategy.row_ways
+        held += sum(use.kept_runs * use.price.residual_bytes for use in uses)
+        # The exit's gradients wait their turn, and in a pipeline each stack has a stream on its way in each direction.
+        streams = Schedule.of(strategy).waiting_slots + (2 * len(self._depths) if strategy.pp > 1 else 0)
+        return held + streams * sum(leaf.between for leaf in self._stream_bytes(strategy))
 
     def _uses(self, strategy: Strategy) -> list[_Use]:
+        """The entry if there is one, a layer of each stack, and the exit."""
         graph, count = self.graph, strategy.microbatches
-        ends = [_Use(s, self.segment(s, strategy), count, count) for s in (graph.embed, graph.head) if s]
-        if graph.embed is None:
-            return ends
-        block, schedule, layers = graph.block(strategy.remat), Schedule.of(strategy), graph.objective.layers
-        runs = schedule.ticks_each_way * schedule.layers_per_chunk(layers)
-        return [ends[0], _Use(block, self.segment(block, strategy), runs, count * layers / strategy.pp), ends[1]]
+        if graph.entry is None:
+            return [_Use(graph.exit, self.segment(graph.exit, strategy), count, count, kept_runs=1)]
+        entry, exit = (_Use(end, self.segment(end, strategy), count, count) for end in (graph.entry, graph.exit))
+        uses = [entry]
+        for index, (layer, layers) in enumerate(zip(graph.layers(strategy.remat), self._depths)):
+            schedule = Schedule.of(strategy, index, len(self._depths))
+            places = schedule.layers_per_chunk(layers)
+            runs, useful_runs = schedule.ticks_each_way * places, count * layers / strategy.pp
+            uses.append(_Use(layer, self.segment(layer, strategy), runs, useful_runs, schedule.ring_slots * places))
+        return [*uses, exit]
 
     def segment(self, segment: Segment, strategy: Strategy) -> SegmentPrice:
         parts = strategy.row_ways * strategy.microbatches
         # Each stage runs its own blocks, and all stages share the rest.
-        idle = (*ROW_AXES, "pp") if segment.name == "block" else ROW_AXES
+        idle = (*ROW_AXES, "pp") if segment.is_layer else ROW_AXES
         key = segment, parts, strategy.sequence_parallel, *(n for axis, n in strategy.sizes.items() if axis not in idle)
         if key not in self._segments:
             rules = self.book.rules(strategy.changed(**dict.fromkeys(idle, 1)))
@@ -239,7 +253,8 @@ class Pricer:
 
     def _state(self, strategy: Strategy) -> StatePrice:
         replica_axes = self.replica_axes(strategy)
-        places = Schedule.of(strategy).layers_per_chunk(self.graph.objective.layers) * strategy.chunks
+        schedule = Schedule.of(strategy)
+        places = tuple([schedule.layers_per_chunk(layers) * strategy.chunks for layers in self._depths])
         key = (
             *strategy.sizes.values(),
             strategy.zero,
@@ -262,7 +277,8 @@ class Pricer:
             options: list[timing.Links] = []
             for order in self._mesh_orders:
                 links = timing.Links(self.cluster, strategy.sizes, order)
-                options += [links] * all(links.in_node != other.in_node for other in options)
+                if all(links.in_node != other.in_node for other in options):
+                    options.append(links)
             self._links[key] = options, timing.BestLinks(options)
         return self._links[key]
 
@@ -271,7 +287,7 @@ class Pricer:
 
         Their `vmap` would turn a convolution into a grouped one, for which the partitioner gathers the rows.
         """
-        is_staged = self.graph.stream is not None
+        is_staged = self.graph.objective.is_staged
         copying = tuple(axis for axis in strategy.active(ROW_AXES) if axis in COPY_AXES)
         rows: Axes = ()
         parts = ways(copying, strategy.sizes) * strategy.microbatches
@@ -288,7 +304,7 @@ class Pricer:
         parts = 2 * strategy.row_ways * strategy.microbatches
         stream, rows = self.graph.stream, self.graph.objective.rows
         is_wanted = self.cluster.hardware.orders_collectives and strategy.tp > 1
-        is_by_row = stream is not None and stream.shape[0] == rows
+        is_by_row = bool(stream) and all(leaf.shape[0] == rows for leaf in stream)
         return 2 if is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts) else 1
 
     def try_cut(self, strategy: Strategy) -> bool:
@@ -309,36 +325,32 @@ class Pricer:
             byte_seconds={axis: links.seconds("all-gather", (axis,), 1, calls=0) for axis in axes},
         )
 
-    def _stream_bytes(self, strategy: Strategy) -> tuple[int, int]:
-        """A microbatch's stream on one device: inside a stage, and between stages."""
-        stream = self.graph.stream
-        assert stream is not None
-        parts = strategy.row_ways * strategy.microbatches
-        key = parts, strategy.model_sizes, strategy.sequence_parallel
+    def _stream_bytes(self, strategy: Strategy) -> list[_StreamBytes]:
+        key = strategy.row_ways * strategy.microbatches, strategy.model_sizes, strategy.sequence_parallel
         if key not in self._streams:
-            shape, sizes = (stream.shape[0] // strategy.microbatches, *stream.shape[1:]), strategy.sizes
-            spec = self.book.rules(strategy).spec(stream.names)
-            wire = wire_spec(spec, sizes) if strategy.pp > 1 else spec
-            self._streams[key] = (
-                Piece(shape, spec, stream.itemsize).bytes(sizes),
-                Piece(shape, wire, stream.itemsize).bytes(sizes),
-            )
+            self._streams[key], sizes = [], strategy.sizes
+            for leaf in self.graph.stream:
+                shape = (leaf.shape[0] // strategy.microbatches, *leaf.shape[1:])
+                spec = self.book.rules(strategy).spec(leaf.names)
+                wire = wire_spec(spec, sizes) if strategy.pp > 1 else spec
+                inside, between = (Piece(shape, own, leaf.itemsize).bytes(sizes) for own in (spec, wire))
+                self._streams[key].append(_StreamBytes(leaf.dtype, inside, between))
         return self._streams[key]
 
     def _wire_traffic(self, strategy: Strategy) -> Iterator[Collective]:
-        if strategy.pp == 1 or self.graph.stream is None:
+        if strategy.pp == 1:
             return
-        dtype, (inside, between) = self.graph.stream.dtype, self._stream_bytes(strategy)
-        handovers, count = 2 * Schedule.of(strategy).ticks_each_way, strategy.microbatches
-        yield Collective("collective-permute", ("pp",), dtype, between, handovers, "hands the stream to the next stage")
-        yield Collective("all-reduce", ("pp",), dtype, between, count, "shares the last stage's result for the head")
-        yield Collective(
-            "all-reduce", ("pp",), dtype, between, count, "shares the first stage's gradient for the embedding"
-        )
-        if inside != between:
-            yield Collective(
-                "all-gather", ("tp",), dtype, inside, handovers + 2 * count, "joins the stream after it crosses pp"
-            )
+        handovers, count = 2 * len(self._depths) * Schedule.of(strategy).ticks_each_way, strategy.microbatches
+        for dtype, inside, between in self._stream_bytes(strategy):
+            for kind, times, why in (
+                ("collective-permute", handovers, "hands the stream to the next stage"),
+                ("all-reduce", count, "shares the last stage's result for the head"),
+                ("all-reduce", count, "shares the first stage's gradient for the embedding"),
+            ):
+                yield Collective(kind, ("pp",), dtype, between, times, why)
+            if inside != between:
+                why = "joins the stream after it crosses pp"
+                yield Collective("all-gather", ("tp",), dtype, inside, handovers + 2 * count, why)
 
 
 def _activation_traffic(strategy: Strategy, price: SegmentPrice) -> Iterator[Collective]:

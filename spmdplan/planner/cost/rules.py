@@ -43,7 +43,7 @@ class RuleBook:
     @cached_property
     def splittable(self) -> list[str]:
         """Names of which no weight has two, taken in order of the least traffic for the work that they share out."""
-        stream = self._graph.stream.names if self._graph.stream else ()
+        stream = (name for leaf in self._graph.stream for name in leaf.names)
         given = (name for tensor in self._graph.batch for name in tensor.names)
         blocked = {BATCH, LENGTH, *stream, *given, *self.pinned, *self.needed_whole}
         work: dict[str, float] = defaultdict(float)

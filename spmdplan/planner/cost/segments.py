@@ -33,7 +33,10 @@ class Formula:
     def __init__(self, derived: Derivation) -> None:
         self._derived, flow = derived, derived.flow
         self._ops = [launch.op for launch in flow.launches]
-        first = set(flow.segment.streams[-2:-1]).difference(*(op.outputs for op in self._ops))
+        # A stream is live from the start. In the entry, the one that it hands on stands for the gradient that it takes.
+        first = set(flow.segment.taken.values or flow.segment.handed.values).difference(
+            *(op.outputs for op in self._ops)
+        )
         ever = first.union(*(op.outputs for op in self._ops))
         self._first = list(map(derived.piece, first))
         rows = [

@@ -1,6 +1,7 @@
 """Prices that no strategy under a partial choice can beat. Each term is one of the exact price's, or less."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -24,7 +25,7 @@ class Floor(NamedTuple):
 
     seconds: dict[str, float]
     other_bytes: int
-    block_runs: float
+    element_runs: float  # the elements of a layer's weights on a device, times the runs of that layer, over all stacks
 
 
 class _StateFloor(NamedTuple):
@@ -32,76 +33,97 @@ class _StateFloor(NamedTuple):
 
     sharing: Sharing
     state_bytes: int
-    run_seconds: float = 0  # of traffic for each run of the block
+    run_seconds: float = 0  # of traffic, for each of `Floor.element_runs`
+    handling_seconds: float = 0  # of casts and gradient sums, for each of those too
     step_seconds: float = 0
-    handling_seconds: float = 0  # of casts and gradient sums for each run of the block
+
+
+class _Probe(NamedTuple):
+    """One layer on the whole batch at once. No smaller part of the batch costs less for each row."""
+
+    seconds: dict[str, float]
+    residual_bytes: int
+
+
+class _Least(NamedTuple):
+    """The least that any schedule of one microbatch count has, for each stack."""
+
+    runs: list[int]
+    ring_places: list[int]
 
 
 class Bounds:
     def __init__(self, pricer: Pricer, space: Space) -> None:
         self._pricer, self._space, self._graph = pricer, space, pricer.graph
-        self._layers = pricer.graph.objective.layers
-        self._probes: dict[tuple[object, ...], tuple[dict[str, float], int]] = {}
-        self._least: dict[tuple[int, int], dict[int, tuple[int, int]]] = {}
+        self._depths = [stack.layers for stack in pricer.graph.objective.stacks]
+        self._probes: dict[tuple[object, ...], list[_Probe]] = {}
+        self._least: dict[tuple[int, int], dict[int, _Least]] = {}
         self._sharings: dict[tuple[object, ...], list[_StateFloor]] = {}
 
     def for_shape(self, strategy: Strategy) -> Floor:
-        """Knows tp, cp, pp, sequence parallelism and the remat policy, and bounds all larger microbatch counts."""
-        least = min(runs / count for count, (runs, _) in self._least_of(strategy).items())
-        return Floor(self._scaled(strategy, least), 0, self._least_of(strategy)[strategy.microbatches][0])
+        """Knows how the model is split and the remat policy. It bounds all larger microbatch counts too."""
+        by_count = self._least_of(strategy)
+        runs_each = [min(own.runs[at] / count for count, own in by_count.items()) for at in range(len(self._depths))]
+        element_runs = self._element_runs(strategy, by_count[strategy.microbatches].runs)
+        return Floor(self._scaled(strategy, runs_each), 0, element_runs)
 
     def for_microbatches(self, strategy: Strategy) -> Floor:
-        """Knows the remat policy and the microbatch count too."""
-        (runs, places), count = self._least_of(strategy)[strategy.microbatches], strategy.microbatches
-        held = self._probe(strategy)[1] * places // (strategy.row_ways * count)
-        return Floor(self._scaled(strategy, runs / count), held, runs)
-
-    def _scaled(self, strategy: Strategy, runs_each: float) -> dict[str, float]:
-        """The blocks' seconds, if a device runs one this often for each microbatch."""
-        seconds = self._probe(strategy)[0]
-        spent = {cause: once * runs_each / strategy.row_ways for cause, once in seconds.items()}
-        useful = seconds["compute"] * self._layers / strategy.pp / strategy.row_ways
-        ends = self._ends_seconds / strategy.devices
-        return spent | {
-            "compute": useful + ends,
-            "bubble": spent["compute"] - useful,
-            "pp": self._wire_seconds(strategy),
-        }
-
-    @cached_property
-    def _ends_seconds(self) -> float:
-        """The head's forward matmuls, at the peak rate of one device."""
-        head = self._pricer.segment(self._graph.head, Strategy())
-        return head.model_flops / self._pricer.peak_flops if self._graph.stream else 0
-
-    def _wire_seconds(self, shape: Strategy) -> float:
-        """The whole batch's stream is handed on each way, and shared for both ends, in however many microbatches."""
-        if shape.pp == 1 or (stream := self._graph.stream) is None:
-            return 0
-        links, size = (
-            self._pricer.best_links(shape),
-            math.prod(stream.shape) * stream.itemsize * shape.pp / shape.devices,
-        )
-        return 2 * (
-            links.seconds("collective-permute", ("pp",), size, 0) + links.seconds("all-reduce", ("pp",), size, 0)
-        )
-
-    def _least_of(self, shape: Strategy) -> dict[int, tuple[int, int]]:
-        """For each microbatch count: the fewest runs of the block, and places in the ring, that any schedule has."""
-        key = shape.row_ways, shape.pp
-        if key not in self._least:
-            self._least[key] = {}
-            for count, chunks in self._space.batching(shape).items():
-                schedules = [Schedule(shape.pp, n if shape.pp > 1 else 1, count) for n in chunks]
-                sizes = [(s.ticks_each_way, s.ring_slots, s.layers_per_chunk(self._layers)) for s in schedules]
-                self._least[key][count] = min(t * n for t, _, n in sizes), min(slots * n for _, slots, n in sizes)
-        return self._least[key]
+        """Knows the microbatch count too."""
+        count = strategy.microbatches
+        runs, ring_places = self._least_of(strategy)[count]
+        held = sum(probe.residual_bytes * places for probe, places in zip(self._probe(strategy), ring_places))
+        seconds = self._scaled(strategy, [own / count for own in runs])
+        return Floor(seconds, held // (strategy.row_ways * count), self._element_runs(strategy, runs))
 
     def for_schedule(self, strategy: Strategy) -> Floor:
         """Knows all but how the state is shared out."""
         schedule = Schedule.of(strategy)
-        runs = schedule.ticks_each_way * schedule.layers_per_chunk(self._layers)
-        return Floor(*self._pricer.stateless(strategy), runs)
+        runs = [schedule.ticks_each_way * schedule.layers_per_chunk(layers) for layers in self._depths]
+        return Floor(*self._pricer.stateless(strategy), self._element_runs(strategy, runs))
+
+    def _element_runs(self, strategy: Strategy, runs: Sequence[int]) -> int:
+        return sum(elements // strategy.tp * own for elements, own in zip(self._layer_gradients[0], runs))
+
+    def _scaled(self, strategy: Strategy, runs_each: Sequence[float]) -> dict[str, float]:
+        """The seconds, if for each microbatch a device runs a layer of each stack this often."""
+        spent: dict[str, float] = defaultdict(float)
+        useful = 0.0
+        for probe, runs, layers in zip(self._probe(strategy), runs_each, self._depths):
+            useful += probe.seconds["compute"] * layers / strategy.pp / strategy.row_ways
+            for cause, once in probe.seconds.items():
+                spent[cause] += once * runs / strategy.row_ways
+        compute, bubble = useful + self._exit_seconds / strategy.devices, spent["compute"] - useful
+        return {**spent, "compute": compute, "bubble": bubble, "pp": self._wire_seconds(strategy)}
+
+    @cached_property
+    def _exit_seconds(self) -> float:
+        """The forward matmuls of a staged model's exit, at the peak rate of one device."""
+        flops = self._pricer.segment(self._graph.exit, Strategy()).model_flops
+        return flops / self._pricer.peak_flops if self._depths else 0
+
+    def _wire_seconds(self, shape: Strategy) -> float:
+        """The whole batch's stream is handed on each way, and shared for both ends, in however many microbatches."""
+        if shape.pp == 1:
+            return 0
+        size = sum(math.prod(leaf.shape) * leaf.itemsize for leaf in self._graph.stream) * shape.pp / shape.devices
+        links = self._pricer.best_links(shape)
+        handovers = len(self._depths) * links.seconds("collective-permute", ("pp",), size, 0)
+        return 2 * (handovers + links.seconds("all-reduce", ("pp",), size, 0))
+
+    def _least_of(self, shape: Strategy) -> dict[int, _Least]:
+        """For each microbatch count."""
+        key = shape.row_ways, shape.pp
+        if key not in self._least:
+            self._least[key] = {}
+            for count, chunk_counts in self._space.batching(shape).items():
+                least = self._least[key][count] = _Least([], [])
+                for before, layers in enumerate(self._depths):
+                    after = len(self._depths) - 1 - before
+                    chunks = chunk_counts if shape.pp > 1 else [1]
+                    schedules = [Schedule(shape.pp, n, count, stacks_before=before, stacks_after=after) for n in chunks]
+                    least.runs.append(min(s.ticks_each_way * s.layers_per_chunk(layers) for s in schedules))
+                    least.ring_places.append(min(s.ring_slots * s.layers_per_chunk(layers) for s in schedules))
+        return self._least[key]
 
     def bare_price(self, strategy: Strategy, floor: Floor) -> Price:
         """The floor, with a state that costs nothing."""
@@ -121,11 +143,11 @@ class Bounds:
 
     def _exposed(self, floor: Floor, sharings: Sequence[_StateFloor]) -> list[float]:
         # More compute would hide more, but never as much as it adds, so the sum is a bound all the same.
-        runs, overlap = floor.block_runs, self._pricer.cluster.hardware.overlap
+        runs, overlap = floor.element_runs, self._pricer.cluster.hardware.overlap
         cover = floor.seconds["compute"] + floor.seconds["bubble"]
         return [
             step + (run + handling) * runs - overlap * min(run * runs, cover + handling * runs)
-            for _, _, run, step, handling in sharings
+            for _, _, run, handling, step in sharings
         ]
 
     def _price(self, strategy: Strategy, floor: Floor, state_seconds: float, state_bytes: int) -> Price:
@@ -133,34 +155,32 @@ class Bounds:
         seconds[ROW_AXES[0]] = seconds.get(ROW_AXES[0], 0) + state_seconds * _SLACK
         return self._pricer.priced(strategy, seconds, {"floor": floor.other_bytes + state_bytes})
 
-    def _probe(self, strategy: Strategy) -> tuple[dict[str, float], int]:
-        """One block's seconds and residual bytes on the whole batch at once. No smaller part costs less a row."""
-        key = (
-            *(n for axis, n in strategy.sizes.items() if axis not in (*ROW_AXES, "pp")),
-            strategy.sequence_parallel,
-            strategy.remat,
-        )
-        if self._graph.stream is None:
-            return {"compute": 0}, 0
+    def _probe(self, strategy: Strategy) -> list[_Probe]:
+        """Of each stack."""
+        sizes = (size for axis, size in strategy.sizes.items() if axis not in (*ROW_AXES, "pp"))
+        key = *sizes, strategy.sequence_parallel, strategy.remat
         if key not in self._probes:
-            price = self._pricer.segment(
-                self._graph.block(strategy.remat), strategy.changed(**dict.fromkeys(ROW_AXES, 1), microbatches=1)
+            whole, links = (
+                strategy.changed(**dict.fromkeys(ROW_AXES, 1), microbatches=1),
+                self._pricer.best_links(strategy),
             )
-            own = [collective for collective in price.collectives if ROW_PARTS not in collective.axes]
-            seconds = seconds_by_axis(self._pricer.best_links(strategy), own) | {"compute": price.seconds}
-            self._probes[key] = seconds, price.residual_bytes
+            self._probes[key] = []
+            for layer in self._graph.layers(strategy.remat):
+                price = self._pricer.segment(layer, whole)
+                own = [collective for collective in price.collectives if ROW_PARTS not in collective.axes]
+                seconds = seconds_by_axis(links, own) | {"compute": price.seconds}
+                self._probes[key].append(_Probe(seconds, price.residual_bytes))
         return self._probes[key]
 
     @cached_property
-    def _layer_gradient(self) -> tuple[int, str]:
-        """The elements of one layer's gradient that are summed over rows, and the narrowest dtype of any."""
-        dtype = self._graph.objective.gradient_dtype.name
-        if self._graph.stream is None:
-            return 0, dtype
-        block = self._graph.segments[1]
-        terms = [term for term in self._pricer.segment(block, Strategy()).gradients if ROW_PARTS in term.axes]
-        elements = sum(math.prod(block.weights[path].shape) for path in {term.path for term in terms})
-        return elements, min([dtype, *(term.dtype for term in terms)], key=itemsize_of)
+    def _layer_gradients(self) -> tuple[list[int], str]:
+        """The elements of each stack's layer whose gradient is summed over rows, and the narrowest dtype of any."""
+        elements, dtypes = [], [self._graph.objective.gradient_dtype.name]
+        for layer in self._graph.layers():
+            terms = [term for term in self._pricer.segment(layer, Strategy()).gradients if ROW_PARTS in term.axes]
+            elements.append(sum(math.prod(layer.weights[path].shape) for path in {term.path for term in terms}))
+            dtypes += [term.dtype for term in terms]
+        return elements, min(dtypes, key=itemsize_of)
 
     def _sharings_of(self, shape: Strategy) -> list[_StateFloor]:
         key = shape.model_sizes, shape.microbatches == 1
@@ -176,15 +196,16 @@ class Bounds:
         replicas = self._pricer.replica_axes(strategy)
         if may_lack_replicas and any(axis in COPY_AXES for axis in strategy.active(ROW_AXES)):
             replicas = ()
-        elements, dtype = self._layer_gradient
+        elements, dtype = self._layer_gradients
         unit = UnitRoute(strategy, replicas, dtype)
 
         whole = self._pricer.whole_state_bytes
         state_bytes = (whole["parameters"] + whole["optimizer"]) // unit.stored_ways
         state_bytes += whole["gradients"] // unit.gradient_ways
-        if not elements or may_lack_replicas:
+        if not any(elements) or may_lack_replicas:
             return _StateFloor(sharing, state_bytes)
-        links, elements = self._pricer.best_links(strategy), elements // strategy.tp
-        run, step = (elements * unit.seconds(links, when) for when in (When.USE, When.STEP))
-        handling = memory_seconds(self._pricer.cluster, elements * unit.handling_bytes)
-        return _StateFloor(sharing, state_bytes, run, step * self._layers / strategy.pp, handling)
+        links = self._pricer.best_links(strategy)
+        handling = memory_seconds(self._pricer.cluster, unit.handling_bytes)
+        on_a_stage = self._element_runs(strategy, self._depths) / strategy.pp
+        step = on_a_stage * unit.seconds(links, When.STEP)
+        return _StateFloor(sharing, state_bytes, unit.seconds(links, When.USE), handling, step)

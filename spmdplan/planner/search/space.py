@@ -44,7 +44,7 @@ class Sharing(NamedTuple):
 class Space:
     def __init__(self, graph: Graph, devices: int, pins: Pins) -> None:
         self._graph, self._devices = graph, devices
-        self._rows, self._layers = graph.objective.rows, graph.objective.layers
+        self._rows, self._depths = graph.objective.rows, [stack.layers for stack in graph.objective.stacks]
         self._lengths = graph.lengths
         self._batchings: dict[tuple[int, int], dict[int, Sequence[int]]] = {}
         self._sharings: dict[tuple[object, ...], list[Sharing]] = {}
@@ -68,12 +68,12 @@ class Space:
         if not usable:
             raise InputError(self._why_no_batching(shapes))
         # GPipe is not tried unless pinned: it takes 1F1B's time, in more memory.
+        may_split_rows = bool(self._lengths) and self._graph.names_length
         return [
             replace(shape, sequence_parallel=split, schedule=self.pins.schedule or "1f1b")
             for shape in usable
             for split in _options(
-                self.pins.sequence_parallel,
-                (False, True)[: 1 + bool(shape.tp > 1 and self._lengths and self._graph.names_length)],
+                self.pins.sequence_parallel, [False, True] if shape.tp > 1 and may_split_rows else [False]
             )
         ]
 
@@ -140,7 +140,8 @@ class Space:
 
     def _factorisations(self, devices: int, axes: Sequence[str]) -> Iterator[tuple[int, ...]]:
         if not axes:
-            yield from [()] * (devices == 1)
+            if devices == 1:
+                yield ()
             return
         pinned = getattr(self.pins, axes[0])
         for size in divisors(devices):
@@ -150,14 +151,14 @@ class Space:
     def _can_use(self, axis: str, size: int) -> bool:
         if size > 1 and axis in axes_that_split(LENGTH):
             return all(length % size == 0 for length in self._lengths) and not self._graph.cuts.refusal(LENGTH, size)
-        return size == 1 or axis not in axes_that_split(LAYERS) or size <= self._layers
+        return size == 1 or axis not in axes_that_split(LAYERS) or size <= max(self._depths, default=0)
 
     def _chunk_counts(self, pp: int) -> list[int]:
         """For each depth of chunk, the fewest chunks that hold all the layers."""
         if pp == 1 or not self._may_interleave:
             return [1]
-        most = ceil_div(self._layers, pp)
-        return sorted({ceil_div(most, depth) for depth in range(1, most + 1)})
+        on_a_stage = [ceil_div(layers, pp) for layers in self._depths]
+        return sorted({ceil_div(most, depth) for most in on_a_stage for depth in range(1, most + 1)})
 
     @cached_property
     def _may_interleave(self) -> bool:
@@ -188,9 +189,10 @@ class Space:
         graph = self._graph
         stacks = {dimensions_of(graph, path)[0] for path in graph.objective.stacked}
         known = {BATCH, *(name for path in graph.parameters for name in dimensions_of(graph, path))}
-        known.update([LENGTH] * bool(self._lengths))
+        if self._lengths:
+            known.add(LENGTH)
         in_block = {name for path in graph.objective.stacked for name in dimensions_of(graph, path)}
-        in_block.update(filter(None, graph.stream.names if graph.stream else ()))
+        in_block.update(name for leaf in graph.stream for name in leaf.names if name)
         implied: dict[str, tuple[Any, str]] = {}
         for name, axes in pins.rules.items():
             key = f"parallel.rules.{name}"
@@ -213,9 +215,9 @@ class Space:
         return pins.model_copy(update={field: value for field, (value, _) in implied.items()})
 
     def _check_model(self, pins: Pins) -> None:
-        if self._graph.stream is None and (pins.pp or 1) > 1:
+        if not self._depths and (pins.pp or 1) > 1:
             raise InputError(f"parallel.pp = {pins.pp}: a pipeline {_NEEDS_STAGES}")
-        if self._graph.stream is None and pins.remat not in (None, "none"):
+        if not self._depths and pins.remat not in (None, "none"):
             raise InputError(f"parallel.remat = {pins.remat!r} {_NEEDS_STAGES}")
         if pins.sequence_parallel and pins.tp != 1 and not self._graph.names_length:
             raise InputError("parallel.sequence_parallel needs activations that spmdplan.nn.named gives a `length`")
@@ -225,7 +227,7 @@ class Space:
             if length := next((length for length in self._lengths if length % pins.cp), None):
                 working = _multiples_near(length, [pins.cp])
                 raise InputError(f"data.seq_len = {length} does not divide by parallel.cp = {pins.cp}; use {working}")
-        if (pins.virtual_stages or 1) > 1 and pins.pp != 1 and self._layers and not self._may_interleave:
+        if (pins.virtual_stages or 1) > 1 and pins.pp != 1 and self._depths and not self._may_interleave:
             raise InputError(
                 f"parallel.virtual_stages = {pins.virtual_stages} reorders the stack of layers, and this optimizer's "
                 "update depends on the stack's order or depth; use 1"
