@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -67,6 +66,7 @@ class Objective:
         self.stacks = find_stacks(self._parts.stacks, tree)
         self.stacked = tuple(path for stack in self.stacks for path in stack.paths)
         self.names = {path: self._names(path) for path in self.shapes if tree.leaves[path].annotation}
+        self.block_state = self._changed_by_updates()
         if self.is_staged:
             self._refuse_state_that_would_be_lost()
 
@@ -137,20 +137,13 @@ class Objective:
         loss, exit_aux, block_aux = self._parts.run(self.params(self._tree.held_still(weights)), context)
         return loss, SideResults(all_aux(_as_arrays(exit_aux), block_aux), self.new_block_state(weights, block_aux))
 
-    @cached_property
-    def block_state(self) -> tuple[str, ...]:
-        """The paths that the blocks' `update` changes."""
-        if not any(block.update for stack in self._parts.stacks for block in stack.pattern):
-            return ()
-        return tuple(jax.eval_shape(lambda *given: self.whole(*given)[1].updated, *self._abstract_arguments))
-
     def exit_aux_shapes(self) -> Any:
         """Those of the exit's aux on the whole batch."""
 
         def aux(weights: Weights, carried: Weights, batch: Any, key: jax.Array) -> Any:
-            if not self.stacks:
-                return self.exit(weights, carried, None, batch, self.keys(key))[1].aux
-            return self.exit(weights, carried, self.entry(weights, batch, self.keys(key)), batch, self.keys(key))[1].aux
+            keys = self.keys(key)
+            stream = self.entry(weights, batch, keys) if self.stacks else None  # no block changes its shapes
+            return self.exit(weights, carried, stream, batch, keys)[1].aux
 
         return jax.eval_shape(aux, *self._abstract_arguments)
 
@@ -194,6 +187,12 @@ class Objective:
             return self._run_with_state(arrays, Context(batch, key), paths)[1].updated
 
         return self._changed_by(run, paths, {})
+
+    def _changed_by_updates(self) -> tuple[str, ...]:
+        """The paths that the blocks' `update` changes."""
+        if not any(block.update for stack in self._parts.stacks for block in stack.pattern):
+            return ()
+        return tuple(jax.eval_shape(lambda *given: self.whole(*given)[1].updated, *self._abstract_arguments))
 
     def _refuse_state_that_would_be_lost(self) -> None:
         """In a staged model, only a block's `update` may change state."""

@@ -98,7 +98,7 @@ class Layers:
         else:
             joined = {path: self._mode.pin(x, self._routes[path].place.held) for path, x in made.joined.items()}
             ring = Ring(list(map(self._pin_ring, made.residuals)), joined)
-        return self._stream.pin_between(y), ring, aux_sums
+        return y, ring, aux_sums
 
     def backward(
         self, unit: Unit, ring: Ring, side_cotangent: Any, dy: Stream, sums: Weights
@@ -120,7 +120,7 @@ class Layers:
             return (self._stream.pin_inside(self._unless_empty(filled, dx, dy)), sums), None
 
         dx, sums, _ = self._over_layers(layer, dy, sums, reverse=True)
-        return self._stream.pin_between(dx), sums
+        return dx, sums
 
     # What is kept from tick to tick, as it starts and as it ends.
 
@@ -172,13 +172,13 @@ class Layers:
     def _over_layers(
         self, layer: Callable[..., Any], x: Stream, rest: Any, reverse: bool = False
     ) -> tuple[Stream, Any, Any]:
-        """The stream is pinned on both sides, or the split in which it crosses pp would spread into the loop."""
-        start, indices = (self._stream.pin_inside(x), rest), jnp.arange(self._depth)
+        """The stream is pinned in both of its splits on each side of the loop, or either would spread past it."""
+        start, indices = (self._stream.pin_inside(self._stream.pin_between(x)), rest), jnp.arange(self._depth)
         if (pace := self._replicas.layout.pace) and not self._mode.eager:
             layer = in_rounds(layer, pace, self._mode.mesh.shape)
         with jax.named_scope(PASSES["backward" if reverse else "forward"]):
             (x, rest), made = loop(layer, start, indices, eager=self._mode.eager, reverse=reverse)
-        return self._stream.pin_inside(x), rest, made
+        return self._stream.pin_between(self._stream.pin_inside(x)), rest, made
 
     def _inputs(self, unit: Unit, index: jax.Array | int, joined: Weights) -> tuple[Weights, Any, jax.Array, jax.Array]:
         """Each stage's weights, batch and keys for the chunk's layer `index`, and whether that place has a layer.

@@ -48,6 +48,7 @@ class Mixed(nnx.Module):
     def __init__(self, key):
         scope = nn.Scope(key)
         self.tokens = scope.normal("tokens", 0.5, vocab=VOCAB, embed=HIDDEN)
+        self.first_scores = scope.normal("first_scores", 0.5, vocab=VOCAB, slots=SLOTS)
         self.dense = feed_forward(scope.stack("dense", DENSE_LAYERS), 32)
         self.attention = Attention(scope.stack("attention", REPEATS))
         self.router = Router(scope.stack("router", REPEATS))
@@ -55,7 +56,7 @@ class Mixed(nnx.Module):
 
 def entry(model, context):
     x = nn.embed(model.tokens, context.batch["inputs"], jnp.float32)
-    return {"x": x, "routed": jnp.zeros((*x.shape[:2], SLOTS))}
+    return {"x": x, "routed": nn.embed(model.first_scores, context.batch["inputs"], jnp.float32)}
 
 
 def dense(layer, stream, context):
