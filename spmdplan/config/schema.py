@@ -22,7 +22,7 @@ from spmdplan.config.values import (
 from spmdplan.errors import InputError, suggest
 from spmdplan.layout.axes import AXIS_NAMES, MESH_AXES
 from spmdplan.layout.mesh import MAX_SIMULATED_DEVICES
-from spmdplan.layout.strategy import Remat, ScheduleName
+from spmdplan.layout.strategy import MAX_VIRTUAL_STAGES, Remat, ScheduleName
 
 Steps = Annotated[Whole, within(0, 2**31 - 1)]
 Devices = Annotated[Whole, within(1, 2**20)]
@@ -150,7 +150,7 @@ class Pins(_AxisPins):
     microbatches: Size | None = None
     remat: Annotated[Remat, one_of("none", "selective", "full")] | None = None
     schedule: Annotated[ScheduleName, one_of("1f1b", "gpipe")] | None = None
-    virtual_stages: Annotated[Whole, within(1, 1024)] | None = None
+    virtual_stages: Annotated[Whole, within(1, MAX_VIRTUAL_STAGES)] | None = None
     rules: dict[str, Annotated[tuple[Annotated[str, one_of(*MESH_AXES)], ...], Listed]] = Field(default={})
 
     @property

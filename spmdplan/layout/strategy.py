@@ -11,6 +11,8 @@ from spmdplan.layout.axes import AXIS_NAMES, COPY_AXES, MESH_AXES, ROW_AXES, Axe
 Remat = Literal["none", "selective", "full"]
 ScheduleName = Literal["1f1b", "gpipe"]
 
+MAX_VIRTUAL_STAGES = 1024
+
 
 @dataclass(frozen=True)
 class Strategy:

@@ -1,9 +1,10 @@
 """The price of a whole step under one strategy: memory by kind, time by cause, and every collective."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -93,6 +94,13 @@ class Pricer:
         self._links: dict[tuple[int, ...], tuple[list[timing.Links], timing.Links]] = {}
         self._capacity = cluster.capacity_bytes
         self.room_bytes = self._capacity - int(RESERVE * self._capacity)
+
+    def with_devices(self, devices: int) -> "Pricer":
+        """A pricer for another number of the same accelerator. It shares all that does not depend on their links."""
+        other = copy.copy(self)
+        other.cluster = replace(self.cluster, devices=devices)
+        other._links, other._states, other._run_seconds = {}, {}, {}
+        return other
 
     def layout(self, price: Price) -> Layout:
         graph, strategy = self.graph, price.strategy

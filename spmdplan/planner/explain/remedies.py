@@ -5,12 +5,12 @@ import contextlib
 
 from spmdplan.config.schema import Pins
 from spmdplan.errors import InputError
-from spmdplan.layout.axes import BATCH, LENGTH, MESH_AXES
-from spmdplan.layout.cluster import GIB, Cluster
+from spmdplan.layout.axes import BATCH, LENGTH
+from spmdplan.layout.cluster import GIB
 from spmdplan.layout.rules import divisors
 from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.search.ranking import Search
-from spmdplan.planner.search.space import Space
+from spmdplan.planner.search.space import LeanSpace
 
 _MOST_DOUBLINGS = 10
 _MOST_TRIES, _MOST_BETWEEN = 12, 4  # each is a search
@@ -28,7 +28,7 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
         found.append(f"change the loss so that it allows more microbatches ({reason}; see docs/your-model.md)")
 
     if cluster.hardware.memory_gib is not None:  # else more devices only share the same host
-        held = [axis for axis in MESH_AXES if axis in pinned]
+        held = list(pins.sizes)
         freed = f", with {', '.join(held)} free" if held else ""
         # With the state split perfectly and nothing else in memory, it would take this many.
         least = sum(pricer.whole_state_bytes.values()) / memory["capacity"]
@@ -54,7 +54,7 @@ def _least_devices(pricer: Pricer, pins: Pins, least: float) -> int | None:
     cluster, node = pricer.cluster, pricer.cluster.hardware.devices_per_node
 
     def fits(devices: int) -> bool:
-        return devices >= least and _fits(Pricer(pricer.graph, Cluster(cluster.hardware, devices), pins.rules), pins)
+        return devices >= least and _fits(pricer.with_devices(devices), pins)
 
     starts = cluster.devices, node, 2 ** (cluster.devices.bit_length() - 1)
     counts = {start * factor * 2**n // 2 for start in starts for n in range(_MOST_DOUBLINGS) for factor in (2, 3)}
@@ -90,7 +90,7 @@ def _freed(pins: Pins, keys: list[str]) -> Pins:
 
 def _fits(pricer: Pricer, pins: Pins) -> bool:
     with contextlib.suppress(InputError):
-        while price := Search(pricer, Space(pricer.graph, pricer.cluster.devices, pins)).fastest_that_fits():
+        while price := Search(pricer, LeanSpace(pricer.graph, pricer.cluster.devices, pins)).any_that_fits():
             if pricer.try_cut(price.strategy):
                 return True
     return False

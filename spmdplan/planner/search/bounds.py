@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from spmdplan.layout.axes import BATCH, COPY_AXES, ROW_AXES
-from spmdplan.layout.route import When
+from spmdplan.layout.axes import BATCH, COMPUTE_AXES, COPY_AXES, ROW_AXES
+from spmdplan.layout.rules import ways
 from spmdplan.layout.schedule import Schedule
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import ROW_PARTS
@@ -15,7 +15,7 @@ from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.cost.route_price import itemsize_of
 from spmdplan.planner.cost.timing import memory_seconds, seconds_by_axis
 from spmdplan.planner.search.space import Sharing, Space
-from spmdplan.planner.search.unit_route import UnitRoute
+from spmdplan.planner.search.unit_route import unit_cost
 
 _SLACK = 1 - 1e-9  # so that rounding cannot lift a bound above the price that it bounds
 
@@ -197,15 +197,19 @@ class Bounds:
         if may_lack_replicas and any(axis in COPY_AXES for axis in strategy.active(ROW_AXES)):
             replicas = ()
         elements, dtype = self._layer_gradients
-        unit = UnitRoute(strategy, replicas, dtype)
+        unit = unit_cost(strategy, replicas, dtype)
 
-        whole = self._pricer.whole_state_bytes
-        state_bytes = (whole["parameters"] + whole["optimizer"]) // unit.stored_ways
-        state_bytes += whole["gradients"] // unit.gradient_ways
+        whole, parts = self._pricer.whole_state_bytes, ways(COMPUTE_AXES, strategy.sizes)
+        state_bytes = (whole["parameters"] + whole["optimizer"]) // (parts * unit.stored_ways)
+        state_bytes += whole["gradients"] // (parts * unit.gradient_ways)
         if not any(elements) or may_lack_replicas:
             return _StateFloor(sharing, state_bytes)
+
         links = self._pricer.best_links(strategy)
+        each_use, each_step = (
+            sum([links.seconds("all-gather", axes, size, calls=0) for axes, size in traffic.items()])
+            for traffic in (unit.each_use, unit.each_step)
+        )
         handling = memory_seconds(self._pricer.cluster, unit.handling_bytes)
         on_a_stage = self._element_runs(strategy, self._depths) / strategy.pp
-        step = on_a_stage * unit.seconds(links, When.STEP)
-        return _StateFloor(sharing, state_bytes, unit.seconds(links, When.USE), handling, step)
+        return _StateFloor(sharing, state_bytes, each_use, handling, on_a_stage * each_step)

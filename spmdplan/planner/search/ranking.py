@@ -49,8 +49,17 @@ class Search:
         self._dropped: list[_Branch] = []
         self._push(map(self._shape, space.shapes()))
 
-    def fastest_that_fits(self) -> Price | None:
-        return next(self._in_order(only_fitting=True), None)
+    def any_that_fits(self) -> Price | None:
+        """Goes down the tree by memory alone, so it soon finds a strategy that fits if there is one."""
+        heap = [(branch.floor.memory_bytes["peak"], order, branch) for _, order, branch in self._heap]
+        heapq.heapify(heap)
+        while heap and heap[0][-1].floor.fits:
+            branch = heapq.heappop(heap)[-1]
+            for child in branch.children() if branch.children else ():
+                if child.children is None and child.floor.fits:
+                    return child.floor
+                heapq.heappush(heap, (child.floor.memory_bytes["peak"], next(self._order), child))
+        return None
 
     def ranking(self) -> Ranking:
         """Runners-up are the best of other meshes, where there are enough: they differ most from the winner."""
@@ -88,8 +97,8 @@ class Search:
         self._push(seen)
         return best
 
-    def _in_order(self, only_fitting: bool = False) -> Iterator[Price]:
-        while self._heap and (self._heap[0][-1].floor.fits or not only_fitting):
+    def _in_order(self) -> Iterator[Price]:
+        while self._heap:
             branch = heapq.heappop(self._heap)[-1]
             if branch.children is None:
                 yield branch.floor

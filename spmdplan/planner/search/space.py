@@ -6,7 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, get_args
 
 from spmdplan.config.schema import Pins
@@ -24,10 +24,11 @@ from spmdplan.layout.axes import (
     ROW_AXES,
     axes_that_split,
 )
-from spmdplan.layout.rules import ceil_div, divisors
-from spmdplan.layout.strategy import Remat, Strategy
+from spmdplan.layout.rules import ceil_div, divisors, ways
+from spmdplan.layout.strategy import MAX_VIRTUAL_STAGES, Remat, Strategy
 from spmdplan.planner.cost.placement import dimensions_of
 
+_MOST_CHUNK_COUNTS = 16  # which a stage of up to 72 layers stays within
 _NEEDS_STAGES = "needs the model's embedding, block and head; pass `stages` to parallelize"
 
 
@@ -154,11 +155,9 @@ class Space:
         return size == 1 or axis not in axes_that_split(LAYERS) or size <= max(self._depths, default=0)
 
     def _chunk_counts(self, pp: int) -> list[int]:
-        """For each depth of chunk, the fewest chunks that hold all the layers."""
         if pp == 1 or not self._may_interleave:
             return [1]
-        on_a_stage = [ceil_div(layers, pp) for layers in self._depths]
-        return sorted({ceil_div(most, depth) for most in on_a_stage for depth in range(1, most + 1)})
+        return sorted({count for layers in self._depths for count in _chunk_counts(ceil_div(layers, pp))})
 
     @cached_property
     def _may_interleave(self) -> bool:
@@ -249,6 +248,43 @@ class Space:
             f"{shown} needs {'' if is_whole else 'a multiple of '}{product} devices, but cluster.devices = "
             f"{self._devices}; use {', or '.join([*fixes[:3], f'cluster.devices = {devices}'])}"
         )
+
+
+class LeanSpace(Space):
+    """Only the choices that take the least memory. It is enough to ask whether anything fits, and far smaller."""
+
+    def shapes(self) -> list[Strategy]:
+        by_mesh = {shape.model_sizes: shape for shape in super().shapes()}  # the last has sequence parallelism
+        return list(by_mesh.values())
+
+    @property
+    def remats(self) -> Sequence[Remat]:
+        return super().remats[-1:]
+
+    def batching(self, shape: Strategy) -> dict[int, Sequence[int]]:
+        """The most microbatches, with interleaving and without, and the fewest, since one alone needs no sums."""
+        every = super().batching(shape)
+        counts, interleaved = list(every), [count for count, chunks in every.items() if len(chunks) > 1]
+        return {count: every[count] for count in sorted({*counts[:1], *counts[-1:], *interleaved[-1:]})}
+
+    def sharings(self, shape: Strategy, microbatches: int) -> list[Sharing]:
+        """The most FSDP and the least, each with the highest ZeRO stage."""
+        highest = list({tuple(own.sizes.values()): own for own in super().sharings(shape, microbatches)}.values())
+        by_fsdp = sorted(highest, key=lambda own: ways(GATHER_AXES, own.sizes))
+        return by_fsdp if len(by_fsdp) <= 2 else [by_fsdp[0], by_fsdp[-1]]
+
+
+@cache
+def _chunk_counts(layers: int) -> list[int]:
+    """For each depth of chunk, the fewest chunks that hold a stage's layers.
+
+    A very deep stage has hundreds, which differ little. Of those, each doubling keeps the one that pads least.
+    """
+    counts = sorted({ceil_div(layers, depth) for depth in range(1, layers + 1)})
+    if len(counts) <= _MOST_CHUNK_COUNTS:
+        return counts
+    doublings = itertools.groupby((count for count in counts if count <= MAX_VIRTUAL_STAGES), int.bit_length)
+    return [min(own, key=lambda count: count * ceil_div(layers, count)) for _, own in doublings]
 
 
 def _pooled(mesh: Strategy) -> Strategy:

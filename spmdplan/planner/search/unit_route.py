@@ -1,49 +1,68 @@
 """The least that a layer's weight can cost for each of its elements, found by pricing an ideal weight's route."""
 
 from collections import Counter
+from functools import lru_cache
+from typing import NamedTuple
 
-from spmdplan.layout.axes import COMPUTE_AXES, GATHER_AXES, Axes
-from spmdplan.layout.route import Placement, When, route_of
+from spmdplan.layout.axes import DATA_AXES, GATHER_AXES, Axes
+from spmdplan.layout.route import Placement, Route, When, route_of
 from spmdplan.layout.rules import ways
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.route_price import SUM_BYTES, RoutePrice, itemsize_of
-from spmdplan.planner.cost.timing import Links
 
 _NARROWEST = "bfloat16"  # no weight is gathered in fewer bytes
 
+Traffic = dict[Axes, float]  # by the axes that it crosses: the bytes of a gather that takes as long
 
-class UnitRoute:
+
+class UnitCost(NamedTuple):
+    """For one element of the weight that a device computes with."""
+
+    stored_ways: int  # how many devices share its master copy
+    gradient_ways: int  # how many share its gradient's sum
+    handling_bytes: float  # of memory traffic for each use
+    each_use: Traffic
+    each_step: Traffic
+
+
+def unit_cost(strategy: Strategy, replica_axes: Axes, gradient_dtype: str) -> UnitCost:
+    """The other axes only change how large the weight is, so strategies that differ in those share one result."""
+    sizes = tuple([strategy.sizes[axis] for axis in DATA_AXES])
+    return _unit_cost(sizes, strategy.zero, strategy.is_one_pass, replica_axes, gradient_dtype)
+
+
+@lru_cache(maxsize=2**14)
+def _unit_cost(sizes: tuple[int, ...], zero: int, is_one_pass: bool, replica_axes: Axes, dtype: str) -> UnitCost:
     """The ideal weight has 16 bits, and every axis splits it without padding."""
+    strategy = Strategy.of(**dict(zip(DATA_AXES, sizes)), zero=zero, microbatches=1 if is_one_pass else 2)
+    gathered, elements = strategy.active(GATHER_AXES), strategy.devices
+    compute, held, stored = ((), ()), ((), gathered), ((), gathered + strategy.zero_axes)
+    place = Placement((), (1, elements), compute, held, stored, _NARROWEST, _NARROWEST, stacked=True, trained=True)
+    route = route_of(place, strategy, replica_axes, dtype)
+    price = RoutePrice("", route, strategy)
 
-    def __init__(self, strategy: Strategy, replica_axes: Axes, gradient_dtype: str) -> None:
-        gathered, self._elements = strategy.active(GATHER_AXES), strategy.devices
-        compute, held, stored = ((), ()), ((), gathered), ((), gathered + strategy.zero_axes)
-        shape, dtypes = (1, self._elements), (_NARROWEST, _NARROWEST)
-        place = Placement((), shape, compute, held, stored, *dtypes, stacked=True, trained=True)
-        self._route = route = route_of(place, strategy, replica_axes, gradient_dtype)
-        self._price = RoutePrice("", route, strategy)
-        self._strategy, self._gradient_itemsize = strategy, itemsize_of(gradient_dtype)
-
-        parts = ways(COMPUTE_AXES, strategy.sizes)
-        self.stored_ways = parts * self._elements // self._price.stored_elements
-        self.gradient_ways = parts * self._elements * SUM_BYTES // self._price.gradient_bytes
-        self.handling_bytes = self._price.handling_bytes / self._elements
-
-    def seconds(self, links: Links, when: When) -> float:
-        """Of its traffic for one use, or for the step, with no latency."""
-        each = (When.USE, When.FIRST_USE) if when is When.USE else (when,)
-        sent: Counter[Axes] = Counter()  # the bytes of a gather that takes as long
-        for collective in (*self._price.gathers(*each), *self._price.sums(when)):
+    def sent(*when: When) -> Counter[Axes]:
+        totals: Counter[Axes] = Counter()
+        for collective in (*price.gathers(*when), *price.sums(when[0])):
             passes = 2 if collective.kind == "all-reduce" else 1
-            sent[collective.axes] += passes * collective.count * collective.bytes
-        if when is When.USE:
-            self._add_other_ways(sent)
-        return sum(links.seconds("all-gather", axes, size, 0) for axes, size in sent.items()) / self._elements
+            totals[collective.axes] += passes * collective.count * collective.bytes
+        return totals
 
-    def _add_other_ways(self, sent: Counter[Axes]) -> None:
-        gradient_bytes = self._elements * self._gradient_itemsize
-        gathered = self._route.moves[-1].axes
-        if unreplicated := self._route.unreplicated_axes:  # The compiler's sum is at least a scatter.
-            sent[unreplicated] += gradient_bytes // ways(set(gathered) - set(unreplicated), self._strategy.sizes)
-        if gathered:  # A weight that FSDP leaves whole is never gathered, and its gradient is all-reduced.
-            sent[gathered] = min(sent[gathered], 2 * gradient_bytes)
+    each_use = _or_cheaper(sent(When.USE, When.FIRST_USE), route, strategy, elements * itemsize_of(dtype))
+    return UnitCost(
+        stored_ways=elements // price.stored_elements,
+        gradient_ways=elements * SUM_BYTES // price.gradient_bytes,
+        handling_bytes=price.handling_bytes / elements,
+        each_use={axes: size / elements for axes, size in each_use.items()},
+        each_step={axes: size / elements for axes, size in sent(When.STEP).items()},
+    )
+
+
+def _or_cheaper(sent: Counter[Axes], route: Route, strategy: Strategy, gradient_bytes: int) -> Counter[Axes]:
+    """Adds the least that the compiler's own sums take, and allows for a weight that is not split at all."""
+    gathered = route.moves[-1].axes
+    if unreplicated := route.unreplicated_axes:  # such a sum is at least a scatter
+        sent[unreplicated] += gradient_bytes // ways(set(gathered) - set(unreplicated), strategy.sizes)
+    if gathered:  # a weight that FSDP leaves whole is never gathered, and its gradient is all-reduced
+        sent[gathered] = min(sent[gathered], 2 * gradient_bytes)
+    return sent
