@@ -40,11 +40,16 @@ class HostLostError(SpmdplanError):
     """Another process of the run has ended, or cannot be reached."""
 
 
+def nearest_word(word: str, known: Iterable[str]) -> str | None:
+    """The known word of which this one is likely a misspelling, if there is one."""
+    return next(iter(difflib.get_close_matches(word.lower(), list(known), n=1)), None)
+
+
 def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """The end of a message about an unknown word: the nearest known one, or else all of them."""
     options = list(known)
-    nearest = difflib.get_close_matches(word.lower(), options, n=1)
-    return f"did you mean {prefix}{nearest[0]}?" if nearest else f"use one of {', '.join(options)}"
+    nearest = nearest_word(word, options)
+    return f"did you mean {prefix}{nearest}?" if nearest else f"use one of {', '.join(options)}"
 
 
 def nearest_values(value: int, working: Iterable[int]) -> str:

@@ -13,9 +13,9 @@ from spmdplan.layout.mesh import (
     Device,
     chip_of,
     chosen_gpu_pool,
-    claim_gpu_pool,
     cpu_devices,
     first_devices,
+    gpu_pool,
     nodes_of,
     request_cpu_devices,
 )
@@ -49,10 +49,10 @@ def attached_devices(table: ClusterTable) -> list[Device]:
             )
         return cpu_devices(table.devices) if table.devices else jax.devices("cpu")
 
-    claim_gpu_pool((hardware or known_hardware()[_STAND_INS["gpu"]]).pool_fraction)
     if hardware is None and table.simulated_devices:
         request_cpu_devices(table.simulated_devices)
-    visible = jax.devices()
+    with gpu_pool((hardware or known_hardware()[_STAND_INS["gpu"]]).pool_fraction):
+        visible = jax.devices()
     platform, kind = visible[0].platform, visible[0].device_kind
     if hardware is None and platform == "cpu" and table.simulated_devices:
         visible = cpu_devices(table.simulated_devices)

@@ -1,5 +1,6 @@
 """From a TOML file or a dict, and its overrides, to a checked config."""
 
+import math
 import os
 import re
 import tomllib
@@ -22,6 +23,9 @@ from spmdplan.layout.cluster import is_hardware_file
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _MAX_BYTES = 2**20
+_MAX_DEPTH = 32  # of tables and lists inside one another
+_MAX_DIGITS = 4000  # Python refuses to print a number with many more
+_TOO_DEEP = f"is nested too deeply; use at most {_MAX_DEPTH} levels of tables and lists"
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ def naming(source: Source) -> Iterator[None]:
 def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
     """`overrides` maps dotted keys to values, and None removes a key."""
     if isinstance(source, Mapping):
+        _require_within_limits(source)
         tables, name = _copied(source), "run"
     elif isinstance(source, str | os.PathLike):
         tables, name = _read(Path(source).expanduser()), Path(source).stem
@@ -92,9 +97,25 @@ def parse_setting(setting: str) -> tuple[str, Any]:
         raise InputError(f"--set {setting} has no value; write --set table.key=value")
     try:
         [value] = tomllib.loads(f"value = {text}").values()
+    except RecursionError:
+        raise InputError(f"--set {shown(key)} {_TOO_DEEP}") from None
     except ValueError:
         value = text
     return key, value
+
+
+def _require_within_limits(value: Any, keys: tuple[str, ...] = (), depth: int = 0) -> None:
+    """Refuses what would overflow the stack, or could not be shown in a later message. `keys` lead to the value."""
+    if depth > _MAX_DEPTH:
+        raise InputError(f"{shown('.'.join(keys))} {_TOO_DEEP}")
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            _require_within_limits(item, (*keys, str(key)), depth + 1)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _require_within_limits(item, keys, depth + 1)
+    elif isinstance(value, int) and value and math.log10(abs(value)) >= _MAX_DIGITS:
+        raise InputError(f"{shown('.'.join(keys))} is too large; use at most {_MAX_DIGITS} digits")
 
 
 def _copied(tables: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,8 +133,11 @@ def _read(path: Path) -> dict[str, Any]:
     text = decode(raw, "the config")
     try:
         tables = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"this {_TOO_DEEP}") from None
+    except ValueError as error:
         raise InputError(f"this is not valid TOML: {error}{_syntax_hint(text)}") from None
+    _require_within_limits(tables)
     map_paths(tables, lambda value: os.path.join(path.parent, value) if path.parent.parts else value, path.parent)
     return tables
 
@@ -156,6 +180,7 @@ def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
         tables["model"] = {key: value for key, value in tables["model"].items() if key == "dropout"}
     for dotted, value in overrides.items():
         *path, key = str(dotted).split(".")
+        _require_within_limits(value, (*path, key), depth=len(path) + 1)
         table = tables
         for part in path:
             table = table.setdefault(part, {})

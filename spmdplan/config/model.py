@@ -15,7 +15,7 @@ from pydantic import create_model
 from spmdplan.config.schema import Table, read_table, shown
 from spmdplan.config.values import Amount, Flag, Size, Text, Whole, within
 from spmdplan.data.hub import hub_file, read_json
-from spmdplan.errors import InputError, suggest
+from spmdplan.errors import InputError, nearest_word, suggest
 
 _KINDS: dict[Any, Any] = {int: Size, float: Amount, bool: Flag, str: Text}
 _KEPT = ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
@@ -44,7 +44,8 @@ def read_model(table: Any, seq_len: int) -> Model:
     if "pretrained" in given:
         return _pretrained(family, given | ({} if preset is None else {"preset": preset}), seq_len)
     if family is None and preset is None:
-        hint = next((f" (did you mean model.{key} for it?)" for key in given if _is_near(key)), "")
+        misspelt = [key for key in given if nearest_word(str(key), ["family", "preset", "pretrained"])]
+        hint = f" (did you mean model.{misspelt[0]} for it?)" if misspelt else ""
         raise InputError(
             f"model.family, model.preset or model.pretrained is required{hint}; "
             f"the families are {', '.join(_families())}"
@@ -81,10 +82,6 @@ def _pretrained(family: str | None, given: dict[str, Any], seq_len: int) -> Mode
 
 class _Pretrained(Table):
     pretrained: Text
-
-
-def _is_near(key: object) -> bool:
-    return suggest(str(key), ["family", "preset", "pretrained"]).startswith("did")
 
 
 @cache

@@ -15,7 +15,7 @@ from spmdplan.config.schema import Devices, Steps, Table, read_table
 from spmdplan.config.values import Amount, Flag, Share, Size, Text, Whole
 from spmdplan.data.hub import read_json
 from spmdplan.errors import InputError
-from spmdplan.report.units import printable
+from spmdplan.report.units import one_line
 
 _NODE = 8  # the devices taken where neither the user nor the degrees ask for more
 _SCHEDULES = {"1F1B": "1f1b", "VPP": "1f1b", "FThenB": "gpipe"}
@@ -86,7 +86,7 @@ def convert(path: Path, devices: int | None = None) -> str:
         *["", "Dropped:"] * bool(dropped),
         *(f"  {key} = {given[key]!r:.80}" for key in dropped),
     ]
-    heading = "".join(f"# {line}".rstrip() + "\n" for note in notes for line in printable(note).split("\n"))
+    heading = "".join(f"# {one_line(note)}".rstrip() + "\n" for note in notes)
     return f"{heading}\n{tomli_w.dumps(tables)}"
 
 

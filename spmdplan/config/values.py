@@ -5,11 +5,14 @@ import numbers
 import os
 import re
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
 from spmdplan.errors import suggest
+
+_MULTIPLES = {"K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 
 
 def _number(value: Any) -> int | float:
@@ -29,7 +32,7 @@ def _number(value: Any) -> int | float:
     return float(value)
 
 
-def _whole_number(value: Any) -> int:
+def whole_number(value: Any) -> int:
     number = _number(value)
     if number != int(number):
         raise ValueError(f"is not a whole number; use {math.floor(number)} or {math.ceil(number)}")
@@ -76,7 +79,7 @@ def _text(value: Any) -> str:
 def _counted(value: Any) -> Any:
     """A count as people write a budget: `15T`, `300B`, `1,000,000`."""
     if isinstance(value, str) and (found := re.fullmatch(r"(\d[\d.]*) ?([KMBGT])", value.strip().upper())):
-        return round(_number(found[1]) * {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}[found[2]])
+        return round(Fraction(str(_number(found[1]))) * _MULTIPLES[found[2]])
     return value.replace(",", "") if isinstance(value, str) and re.fullmatch(r"\d{1,3}(,\d{3})+", value) else value
 
 
@@ -87,7 +90,7 @@ def _several(value: Any) -> list[Any]:
 
 
 Counted, Several = BeforeValidator(_counted), BeforeValidator(_several)
-Whole = Annotated[int, BeforeValidator(_whole_number)]
+Whole = Annotated[int, BeforeValidator(whole_number)]
 Real = Annotated[float, BeforeValidator(_number)]
 Flag = Annotated[bool, BeforeValidator(_flag)]
 Text = Annotated[str, BeforeValidator(_text)]

@@ -1,5 +1,6 @@
 """Hardware files, and a cluster built from one."""
 
+import io
 import json
 import os
 import re
@@ -11,15 +12,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from spmdplan.errors import InputError, suggest
 
+FORMAT = 1
 GIB = 2**30
 _FOLDER = Path(__file__).parent / "hardware"
 
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
+# The limits keep every price that is made from these values finite.
+Positive = Annotated[float, Field(ge=1e-9, le=10**9)]
+Share = Annotated[float, Field(ge=1e-9, le=1)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Options = dict[str, bool | int | float | str]
 
 # Files of earlier releases lack these keys, so a user's file that leaves one out takes it from ours.
@@ -38,11 +44,11 @@ class Hardware(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    format: Literal[1]
+    format: int
     name: str
-    platform: Literal["cpu", "gpu", "tpu"]
-    device_kinds: tuple[str, ...] = ()
-    architecture: str | None = None
+    platform: Annotated[Literal["cpu", "gpu", "tpu"], AnyCase]
+    device_kinds: Annotated[tuple[str, ...], OneOrMore] = ()
+    architecture: Annotated[str, AnyCase] | None = None
     fused_attention: bool = True
     half_tflops: Positive
     float32_tflops: Positive
@@ -52,11 +58,11 @@ class Hardware(BaseModel):
     launch_microseconds: Positive
     memory_gib: Positive | None = None
     memory_gb_per_second: Positive
-    lanes: Annotated[int, Field(ge=1)] = 1
+    lanes: Count = 1
     pool_fraction: Share = 1.0
-    devices_per_node: Annotated[int, Field(ge=1)]
+    devices_per_node: Count
     torus_dimensions: Annotated[int, Field(ge=0, le=3)] = 0
-    torus_wrap_chips: Annotated[int, Field(ge=1)] = 1
+    torus_wrap_chips: Count = 1
     link_gb_per_second: Positive
     link_efficiency: Share
     link_hop_microseconds: Positive
@@ -68,6 +74,13 @@ class Hardware(BaseModel):
     orders_collectives: bool = False
     clock_ghz: Positive | None = None
     compiler_options: Options = {}
+
+    @field_validator("format")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version != FORMAT:
+            raise ValueError(f"this spmdplan reads only format {FORMAT}")
+        return version
 
     @property
     def chip(self) -> Chip:
@@ -94,7 +107,7 @@ class Cluster:
         """The pool that JAX allocates from on one device."""
         if self.hardware.memory_gib is None:
             return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // self.sharing
-        return int(self.hardware.memory_gib * GIB * self.hardware.pool_fraction)
+        return max(int(self.hardware.memory_gib * GIB * self.hardware.pool_fraction), 1)
 
 
 @cache
@@ -157,7 +170,9 @@ def recognise(device_kind: str) -> Hardware | None:
 
 def _read(path: Path) -> Hardware:
     try:
-        hardware = Hardware.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        raw = path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+        hardware = Hardware.model_validate(tomllib.loads(text))
     except OSError as error:
         raise InputError(f"cluster.device: cannot read {path}: {error.strerror}") from None
     except ValidationError as error:
@@ -167,7 +182,9 @@ def _read(path: Path) -> Hardware:
             raise InputError(f"{path}: {key} is not a key; {suggest(key, Hardware.model_fields)}") from None
         if key == "compiler_options" and len(first["loc"]) > 1:
             raise InputError(f"{path}: {key}.{first['loc'][1]} must be true, false, a number or a string") from None
-        raise InputError(f"{path}: {key}: {first['msg'].lower()}") from None
+        raise InputError(f"{path}: {key}: {first.get('ctx', {}).get('error', first['msg'].lower())}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply; a hardware file has no list inside a list") from None
     except ValueError as error:
         raise InputError(f"{path} is not a TOML hardware file: {error}") from None
     if misplaced := [key for key in hardware.compiler_options if key in Hardware.model_fields]:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -76,16 +76,26 @@ def chosen_gpu_pool() -> float | None:
     """The share of a card that the environment gives JAX's pool, if it says."""
     for variable in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         if text := os.environ.get(variable):
-            if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+            if not re.fullmatch(r"\d*\.?\d+", text) or not 0 < float(text) < math.inf:
                 raise InputError(f"{variable}={text} is not a share of a card; use one such as 0.9")
             return float(text)
     return None
 
 
-def claim_gpu_pool(fraction: float) -> None:
-    """Raises JAX's pool from its default 75% of a card, unless the user has chosen a share."""
-    if chosen_gpu_pool() is None:
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(fraction)
+@contextlib.contextmanager
+def gpu_pool(fraction: float) -> Iterator[None]:
+    """If JAX starts inside this block, its pool is this share of a card, unless the user has chosen a share.
+
+    The environment is put back afterwards, so that no later plan or child process takes our share for the user's.
+    """
+    if chosen_gpu_pool() is not None:
+        yield
+        return
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = str(fraction)
+    try:
+        yield
+    finally:
+        del os.environ["XLA_CLIENT_MEM_FRACTION"]
 
 
 def chip_of(device: Device) -> Chip:

@@ -133,3 +133,26 @@ def test_a_mistake_in_a_file_names_the_file_and_the_line():
     Path("bad.toml").write_text("[model]\nfamily = \u201cllama\u201d\n", encoding="utf-8")
     with pytest.raises(spmdplan.InputError, match=r"^bad\.toml: .*line 2.*curly quotes"):
         spmdplan.plan("bad.toml")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("data.path = " + "[" * 5000 + "]" * 5000, "use at most 32 levels"),
+        ("data.path = " + "[" * 100 + "]" * 100, "use at most 32 levels"),
+        ("a." * 1500 + "a = 1", "use at most 32 levels"),
+        ("model.family = 0x" + "f" * 5000, "'model.family' is too large; use at most 4000 digits"),
+    ],
+    ids=["5000 brackets", "100 brackets", "1500 dots", "5000 digits"],
+)
+def test_a_setting_beyond_a_limit_is_refused_with_the_limit_in_a_file_too(setting, message):
+    Path("a.toml").write_text(setting)
+    for read in (lambda: load("a.toml"), lambda: load(config(), dict([parse_setting(setting)]))):
+        with pytest.raises(spmdplan.InputError, match=message):
+            read()
+
+
+@pytest.mark.parametrize("tokens", ["9" * 400, "9" * 400 + "T", "9" * 305 + ".5T"], ids=["plain", "T", "decimal T"])
+def test_a_budget_beyond_the_limit_is_refused_with_the_limit(tokens):
+    with pytest.raises(spmdplan.InputError, match=f"is too large; use at most {10**18}"):
+        spmdplan.plan(config(), tokens=tokens)

@@ -55,6 +55,12 @@ def test_degrees_accumulation_mixtures_and_the_split_carry_over():
     assert tables["data"]["eval_fraction"] == pytest.approx(0.051)
 
 
+def test_a_number_too_long_for_python_is_refused():
+    Path("a.json").write_text('{"seed": ' + "9" * 5000 + "}")
+    with pytest.raises(spmdplan.InputError, match="is not valid JSON"):
+        spmdplan.convert("a.json")
+
+
 def test_users_text_cannot_add_keys():
     tables = tomllib.loads(converted(**{"x\n[evil]": "\n[evil]", "output_dir": '" [evil]'}))
     assert "evil" not in tables and tables["train"]["out"] == '" [evil]'
