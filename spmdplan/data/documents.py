@@ -63,39 +63,43 @@ def _text(raw: Any, start: bytes, path: Path, field: str | None) -> Iterator[Pie
     if start.startswith(PARQUET):
         raise InputError(f"{path} is Parquet inside gzip; unpack it")
     encoding = encoding_of(start)
+    if encoding.endswith(("-le", "-be")):  # a guess from NUL bytes, which bare uint16 tokens have too
+        raise _not_text(path, "\0", 1)
     text = io.TextIOWrapper(binary, encoding, "surrogateescape" if encoding == "utf-8" else "strict")
-    number = 1
+    line_number = 1
 
     def checked(read: Callable[[], str]) -> Iterator[str]:
-        nonlocal number
+        nonlocal line_number
         try:
             while block := read():
                 if bad := _UNREADABLE.search(block):
-                    cause = (
-                        "holds NUL bytes, so it is binary or unmarked UTF-16" if bad[0] == "\0" else "is not UTF-8 text"
-                    )
-                    line = number + block.count("\n", 0, bad.start())
-                    raise InputError(
-                        f"{path} {cause}, at line {line}; save text as UTF-8, and name bare uint16 tokens .bin"
-                    )
+                    raise _not_text(path, bad[0], line_number + block.count("\n", 0, bad.start()))
                 yield block
-                number += block.count("\n")
+                line_number += block.count("\n")
         except UnicodeError:
             raise InputError(
-                f"{path} is not {encoding.upper()} text, from line {number} on; save it as UTF-8"
+                f"{path} is not {encoding.upper()} text, from line {line_number} on; save it as UTF-8"
             ) from None
 
-    lines, head = checked(lambda: text.readline(MAX_RECORD + 1)), list[str]()
+    # The first line that is not blank tells JSON Lines from plain text.
+    lines = checked(lambda: text.readline(MAX_RECORD + 1))
+    head: list[str] = []
     for line in lines:
         head.append(line if head else line.removeprefix("\ufeff"))
         if head[-1].strip():
             break
-    if _is_json_lines(path, "".join(head[-1:])):
+    telling_line = head[-1] if head else ""
+    if _is_json_lines(path, telling_line):
         yield from _documents(_records(itertools.chain(head, lines), path), path, "line", field)
     else:
-        number += "".join(head[-1:]).count("\n")
+        line_number += telling_line.count("\n")
         yield from cut(itertools.chain(head, checked(lambda: text.read(_PIECE))))
     text.detach()
+
+
+def _not_text(path: Path, character: str, line: int) -> InputError:
+    cause = "holds NUL bytes, so it is binary or unmarked UTF-16" if character == "\0" else "is not UTF-8 text"
+    return InputError(f"{path} {cause}, at line {line}; save text as UTF-8, and name bare uint16 tokens .bin")
 
 
 def _is_json_lines(path: Path, first: str) -> bool:

@@ -12,9 +12,10 @@ import numpy as np
 
 from spmdplan.data import megatron
 from spmdplan.data.mapped import Documents, Mapped, TokenFile, require_size
-from spmdplan.errors import InputError, suggest
+from spmdplan.errors import InputError, nearest_word
 
 _BARE_SUFFIXES = (".bin", ".u16")
+_GZIP_SUFFIXES = (".gz", ".gzip")
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_HEADER = 1024
 _NUMPY = b"\x93NUMPY"
@@ -53,8 +54,8 @@ def expand(pattern: str) -> list[Path]:
     if path.is_dir():
         raise InputError(f"the folder {path} holds no data files")
     neighbours = sorted(p.name for p in path.parent.iterdir()) if path.parent.is_dir() else []
-    advice = suggest(path.name, neighbours)
-    raise InputError(f"{pattern} does not exist" + (f"; {advice}" if advice.startswith("did") else ""))
+    meant = nearest_word(path.name, neighbours)
+    raise InputError(f"{pattern} does not exist" + (f"; did you mean {meant}?" if meant else ""))
 
 
 def _indexed_by(path: Path) -> Path:
@@ -81,8 +82,9 @@ def open_tokens(path: Path) -> TokenFile | None:
             return _llm_c(path, start)
         if what := next((what for mark, what in _REFUSED_STARTS.items() if start.startswith(mark)), None):
             raise InputError(f"{path} is {what}; {_SUPPORTED}")
-        if refused := [suffix for suffix in path.suffixes[-2:] if suffix.lower() in _REFUSED_SUFFIXES]:
-            raise InputError(f"{path}: {refused[0]} files are not read; {_SUPPORTED}")
+        unpacked = path.with_suffix("") if path.suffix.lower() in _GZIP_SUFFIXES else path
+        if unpacked.suffix.lower() in _REFUSED_SUFFIXES:
+            raise InputError(f"{path}: {unpacked.suffix} files are not read; {_SUPPORTED}")
         return _bare(path, start) if is_bare else None
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -43,10 +43,12 @@ def optional_file(source: str, name: str) -> Path | None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(decode(path.read_bytes(), str(path)))
+        text = decode(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (json.JSONDecodeError, RecursionError) as error:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold a JSON object")

@@ -1,27 +1,20 @@
 """Text as people save it, and the built-in corpus."""
 
-import codecs
 import importlib
+import json
 import sysconfig
 from pathlib import Path
 
 from spmdplan.errors import InputError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
 
 def encoding_of(start: bytes) -> str:
-    return next((encoding for mark, encoding in _MARKS.items() if start.startswith(mark)), "utf-8")
+    """The encoding of a file with these first four bytes. Callers remove the byte order mark themselves."""
+    return json.detect_encoding(start).removesuffix("-sig")
 
 
 def decode(raw: bytes, name: str) -> str:
-    """UTF-8, or whatever a byte order mark says, with every line ending made a line feed."""
+    """The text of a small file in UTF-8, UTF-16 or UTF-32, with every line ending made a line feed."""
     encoding = encoding_of(raw)
     try:
         text = raw.decode(encoding)
@@ -29,7 +22,7 @@ def decode(raw: bytes, name: str) -> str:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name} is not {encoding.upper()} text, at line {line}; save it as UTF-8") from None
     if "\0" in text:
-        raise InputError(f"{name} holds NUL bytes, so it is binary or unmarked UTF-16; save text as UTF-8")
+        raise InputError(f"{name} holds NUL bytes, so it is not text; save text as UTF-8")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

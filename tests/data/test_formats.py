@@ -1,3 +1,4 @@
+import gzip
 import io
 import pickle
 import re
@@ -80,6 +81,8 @@ def test_nothing_is_unpickled():
         ({"a.npy": npy(np.ones(9))}, "a.npy", "must hold whole numbers"),
         ({"a.npy": npy(np.array([1, -100, 2]))}, "a.npy", "token id -100 at position 1 is negative"),
         ({"a.csv": b"text,label"}, "a.csv", ".csv files are not read"),
+        ({"a.CSV.GZ": gzip.compress(b"text,label")}, "a.CSV.GZ", ".CSV files are not read"),
+        ({"tokens": np.array([40, 9000, 300], "<u2").tobytes()}, "tokens", "name bare uint16 tokens .bin"),
         ({"a.bin": b"version https://git-lfs.github.com/spec/v1"}, "a.bin", "Git LFS pointer"),
         ({"a.bin": bytes(40), "notes": b"about"}, ".", "mixes text (notes) with token ids (a.bin)"),
     ],
@@ -89,3 +92,9 @@ def test_a_file_that_would_be_misread_is_refused_with_its_cause(files, path, mes
         Path(name).write_bytes(content)
     with pytest.raises(InputError, match=re.escape(message)):
         ids_of(path)
+
+
+@pytest.mark.parametrize("name", ["news.pt.txt", "news.pt.txt.gz", "from.csv.text", "a.tar.md"])
+def test_only_the_last_suffix_or_the_one_before_gz_tells_a_format(name):
+    Path(name).write_bytes(gzip.compress(b"text") if name.endswith(".gz") else b"text")
+    assert ids_of(name) == list(b"text")

@@ -34,6 +34,12 @@ def test_text_gives_the_same_tokens_however_it_was_saved(encoding, ending):
         assert ids_of(name) == ids_of(f"{name}.gz") == BYTES
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_mark_of_either_byte_order_is_dropped_only_at_the_start(encoding):
+    Path("a.txt").write_bytes("\ufeffa\ufeffb".encode(encoding))
+    assert ids_of("a.txt") == list("a\ufeffb".encode())
+
+
 @pytest.mark.parametrize("field", ["text", "content", "Story"])
 def test_records_are_found_by_content_under_any_one_text_field(field):
     Path("lines").write_text(json_lines(field))
