@@ -96,14 +96,16 @@ class Job:
     def save(self, path: str | os.PathLike[str], state: State) -> None:
         """Writes a checkpoint that any layout can restore. It replaces an earlier one there, and nothing else."""
         self._require_live(state)
-        save_over(Path(path).expanduser(), Portable(self._program).entries(state))
+        portable = Portable(self._program)
+        save_over(Path(path).expanduser(), portable.entries(state), portable.about)
 
     def restore(self, path: str | os.PathLike[str]) -> State:
         self._require_room()
         reader = Reader(Path(os.path.realpath(Path(path).expanduser())))
-        if extra := sorted(set(reader.about["arrays"]).difference(Portable(self._program).names)):
+        portable = Portable(self._program)
+        if extra := sorted(set(reader.about["arrays"]).difference(portable.names)):
             raise InputError(f"{path} has {extra[0]}, which this job lacks, so it is of another model or optimizer")
-        return Portable(self._program).state(reader.sharded)
+        return portable.state(reader)
 
     def _require_live(self, state: State) -> None:
         if not isinstance(state, State) or state.params.keys() != self._objective.shapes.keys():

@@ -22,14 +22,14 @@ from spmdplan.planner.saved import SavedPlan
 from spmdplan.report.audit import dropped_options
 from spmdplan.report.html.run import run_html
 from spmdplan.report.progress import tokenizing
-from spmdplan.report.units import printable
+from spmdplan.report.units import one_line, printable
 from spmdplan.runtime import hosts
 from spmdplan.runtime.cache import use_compilation_cache
 from spmdplan.storage import export as exporting
 from spmdplan.storage.portable import Portable
 from spmdplan.storage.stored_run import StoredRun
 from spmdplan.training import evaluate as evaluation
-from spmdplan.training.feed import Feed
+from spmdplan.training.feed import Feed, require_masking
 from spmdplan.training.sample import continued
 from spmdplan.training.trainer import Trainer
 
@@ -61,7 +61,7 @@ def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None 
         loaded = hosts.together(lambda: _trainable(config, overrides))
         job = hosts.together(lambda: job_of(loaded, saved=None if plan is None else SavedPlan.read(plan)))
         if not job.plan.fits:
-            _say(f"{job.plan}\n")
+            _show(job.plan)
         require_fit(job.plan)
         trainer = hosts.patiently(
             lambda: Trainer(loaded, job._objective, layout_of(job.plan), job.plan.to_dict(), fresh)
@@ -73,11 +73,9 @@ def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None 
             if earlier and (done := earlier.about["step"]) >= steps:
                 _say(f"The run in {folder.path} is finished, at step {done}. More train.steps extend it.")
                 return Run(folder.path, job.plan, folder.lines(), lambda: job.params(job.restore(earlier.path)))
-            _say(
-                f"{job.plan}\n\n{trainer.summary}\n"
-                + (f"Resuming after step {done}. " if earlier else "")
-                + "Compiling."
-            )
+            _show(job.plan)
+            _say(trainer.summary)
+            _say(f"Resuming after step {done}. Compiling." if earlier else "Compiling.")
             job._require_room()
             for line in dropped_options(job._program.dropped_options):
                 _say(f"Warning: {line}.")
@@ -97,6 +95,7 @@ def evaluate(run: PathLike, overrides: Overrides = None, *, step: int | None = N
         streams = hosts.patiently(lambda: _held_out(stored, config))
         use_compilation_cache()
         program = job_of(config)._program
+        require_masking(config, program.layout)
         params = Portable(program).params(stored.reader.sharded)
         return evaluation.evaluate(program, params, streams, config.data, stored.step)
 
@@ -173,14 +172,14 @@ def _here(stored: StoredRun, overrides: Overrides) -> Config:
 
 
 def _held_out(stored: StoredRun, config: Config) -> list[Stream]:
-    feed, identity = Feed(config, is_trained=True), stored.reader.about["identity"]
+    feed = Feed(config, is_trained=True)
     if not (streams := feed.held_out()):
         raise InputError(f"{stored.folder.path} holds no data out; name some with --set data.eval_path=FILE")
     if feed.sources.has_read_text and config.data.tokenizer is None:
         raise _unknown_tokenizer(stored)
     if warning := feed.warning():
-        print(printable(warning), file=sys.stderr)
-    if config.data.eval_fraction and feed.fingerprint() != identity["data.path"]:
+        print(one_line(warning), file=sys.stderr)
+    if config.data.eval_fraction and not _has_same_split(stored, config):
         raise InputError(
             "data.path and data.eval_fraction do not give the split that the run had, so the rest may have been "
             "trained on; use --set data.eval_path=FILE"
@@ -188,10 +187,23 @@ def _held_out(stored: StoredRun, config: Config) -> list[Stream]:
     return streams
 
 
+def _has_same_split(stored: StoredRun, config: Config) -> bool:
+    """The fingerprint depends on how documents are told apart, so it is taken with the run's settings for that."""
+    identity = stored.reader.about["identity"]
+    as_trained = {key: identity.get(f"data.{key}") for key in ("mask_documents", "end_id")}
+    feed = Feed(replace(config, data=config.data.model_copy(update=as_trained)), is_trained=True)
+    return feed.fingerprint() == identity["data.path"]
+
+
 def _unknown_tokenizer(stored: StoredRun) -> InputError:
     return InputError(f"{stored.folder.path} was trained on token ids; name their tokenizer: --set data.tokenizer=NAME")
 
 
-def _say(text: str) -> None:
+def _show(plan: Plan) -> None:
     if hosts.is_first():
-        print(printable(text), flush=True)
+        print(printable(f"{plan}\n"), flush=True)
+
+
+def _say(line: str) -> None:
+    if hosts.is_first():
+        print(one_line(line), flush=True)

@@ -129,7 +129,7 @@ def _hush_repeats() -> None:
     logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
 
 
-def save_over(path: Path, entries: Mapping[str, Entry]) -> None:
+def save_over(path: Path, entries: Mapping[str, Entry], about: Mapping[str, Any]) -> None:
     """Saves and waits. An earlier checkpoint at the path is removed only once the new one is whole beside it."""
     path = Path(os.path.realpath(path))
     staging, old = path.with_name(path.name + NEW), path.with_name(f"{path.name}.spmdplan-old")
@@ -158,7 +158,7 @@ def save_over(path: Path, entries: Mapping[str, Entry]) -> None:
     hosts.together(prepare)
     writer = Writer()
     try:
-        writer.start(new, entries, {})
+        writer.start(new, entries, about)
         writer.wait()
     except SpmdplanError:
         if hosts.is_first():
@@ -183,9 +183,9 @@ def _is_ours(path: Path) -> bool:
 
 
 class Reader:
-    """Reads whole arrays or single layers, and holds each to its checksum, if the checkpoint has any.
+    """Reads whole arrays or single layers, and compares each with its checksum, if the checkpoint has checksums.
 
-    Orbax's own restore takes only whole arrays, which an export cannot hold. `remedy` ends a report of damage.
+    `remedy` is the advice that ends each report of damage.
     """
 
     def __init__(self, path: Path, remedy: str = "restore an earlier one") -> None:
@@ -196,10 +196,12 @@ class Reader:
             self.about: dict[str, Any] = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
             sums = self.about.pop("checksums", None)
             self._require_known("format", self.about["format"], FORMAT)
+            if not all(isinstance(name, str) for name in self.about["arrays"]):
+                raise TypeError
             self._checksums: dict[str, list[int]] = {} if sums is None else self._checksums_in(sums)
         except InputError:
             raise
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise InputError(f"{path} is damaged, or is not a checkpoint of spmdplan; {remedy}") from None
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -216,14 +218,12 @@ class Reader:
         return x
 
     def sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-        """Each host reads only its own devices' pieces."""
+        """The array on the devices of `like`, whose shape and dtype must be the stored ones."""
         with self._opened(name) as stored:
             if (stored.shape, stored.dtype.numpy_dtype) != (like.shape, like.dtype):
                 found, wanted = f"{stored.dtype.name}{list(stored.shape)}", f"{like.dtype}{list(like.shape)}"
                 raise InputError(f"{name} is {found} in {self.path}, and {wanted} here")
-            indices = like.sharding.addressable_devices_indices_map(like.shape).values()
-            reads = {key: stored[index].read() for key, index in {str(index): index for index in indices}.items()}
-            x = jax.make_array_from_callback(like.shape, like.sharding, lambda index: reads[str(index)].result())
+            x = self._store.restore(name, like)
         if sums := self._checksums.get(name):
             self._require_match(name, checksums.on_devices(x, len(sums) > 1), sums)
         return x

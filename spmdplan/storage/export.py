@@ -20,7 +20,7 @@ from spmdplan.layout.rules import Shape
 from spmdplan.nn.hub import HubTensor
 from spmdplan.storage.checkpoint import Reader
 from spmdplan.storage.portable import PARAMS
-from spmdplan.storage.pretrained import INDEX, SINGLE
+from spmdplan.storage.pretrained import INDEX, SINGLE, hub_tensors
 
 FILE_BYTES = 5 * 10**9
 _CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
@@ -39,6 +39,8 @@ def export(config: Config, reader: Reader, tokenizer: Tokenizer | None, dest: Pa
     model = config.model
     if model.build.hub is None:
         raise InputError(f"model.family = {model.family!r} does not say how Hugging Face stores it")
+    parameters = [name.removeprefix(PARAMS) for name in reader.about["arrays"] if name.startswith(PARAMS)]
+    tensors = hub_tensors(model, parameters)
     settings = model.build.hub.config(model.sizes, config.data.seq_len)
     settings |= {"model_type": model.build.hub.model_type, "dtype": dtype, "torch_dtype": dtype}
     settings |= {"bos_token_id": tokenizer and tokenizer.begin, "eos_token_id": tokenizer and tokenizer.end}
@@ -53,7 +55,7 @@ def export(config: Config, reader: Reader, tokenizer: Tokenizer | None, dest: Pa
         draft = (dest if dest.exists() else dest.parent) / f".export-{uuid.uuid4().hex}"
         draft.mkdir(parents=True)
         try:
-            _write_weights(model.build.hub.tensors(model.sizes), reader, draft, dtype)
+            _write_weights(tensors, reader, draft, dtype)
             _write_json(draft / "config.json", settings)
             if tokenizer:
                 tokenizer.save(draft)

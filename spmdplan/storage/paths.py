@@ -4,13 +4,17 @@ Neither takes a path as it is. Brackets and stars are read as a pattern, a backs
 as a bucket; `..` and a name that ends in `.__lock` are refused.
 """
 
+import asyncio
 import os
 import re
 import shutil
 import tempfile
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from spmdplan.errors import SpmdplanError
 
@@ -22,7 +26,10 @@ _HOST_STORES = "ocdbt.process_*"
 
 
 class PlainFolder:
-    """`path` leads to a folder and has a harmless name. Where that takes a link, it lasts as long as this object."""
+    """`path` leads to the folder by a name that Orbax takes literally.
+
+    If the folder's own name will not do, `path` is a temporary link, which lasts as long as this object.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.path = Path(os.path.realpath(folder))
@@ -33,21 +40,43 @@ class PlainFolder:
 
 
 class Store:
-    """A checkpoint's arrays. Each host writes a store of its own, and a manifest at the top joins them."""
+    """A checkpoint's arrays. Each host writes a store of its own, and a manifest at the top joins those stores."""
 
     def __init__(self, checkpoint: Path) -> None:
+        import orbax.checkpoint as ocp  # slow to import
+
+        self._orbax = ocp.type_handlers
+        self._context = self._orbax.get_ts_context()
         self._plain = PlainFolder(checkpoint)
-        is_joined = (checkpoint / "manifest.ocdbt").exists()
-        self._folder = self._plain.path if is_joined else self._joined(_host_stores(checkpoint))
+        has_manifest = (checkpoint / "manifest.ocdbt").exists()
+        self._folder = self._plain.path if has_manifest else self._joined(_host_stores(checkpoint))
 
     def open(self, name: str) -> Any:
+        """The array as a TensorStore, of which any part can be read. Orbax's restore reads only whole arrays."""
         import tensorstore
 
-        spec = {"driver": "zarr", "kvstore": _spec(self._folder) | {"path": name}, "fill_missing_data_reads": False}
-        return tensorstore.open(spec, read=True).result()
+        spec = self._orbax.get_json_tspec_read(self._info(name), use_ocdbt=True)
+        return tensorstore.open(spec, read=True, context=self._context).result()
+
+    def restore(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        """The array on the devices of `like`. Each host reads only the pieces of its own devices."""
+        handler = self._orbax.ArrayHandler(array_metadata_store=None)  # no checksum guards Orbax's metadata files
+        reading = handler.deserialize([self._info(name)], [self._orbax.ArrayRestoreArgs(sharding=like.sharding)])
+        with ThreadPoolExecutor(1) as pool:  # in a notebook, this thread runs an event loop already
+            try:
+                return pool.submit(asyncio.run, reading).result()[0]
+            except Exception as error:
+                if isinstance(error.__cause__, ValueError):  # Orbax wraps TensorStore's error in a bare Exception
+                    raise error.__cause__ from None
+                raise
+
+    def _info(self, name: str) -> Any:
+        return self._orbax.ParamInfo(
+            name=name, parent_dir=self._folder, is_ocdbt_checkpoint=True, ts_context=self._context
+        )
 
     def _joined(self, stores: list[Path]) -> Path:
-        """The missing manifest is made in a scratch folder, so nothing is copied and the checkpoint is only read."""
+        """Makes the missing manifest in a scratch folder, so no array is copied and the checkpoint is not changed."""
         import tensorstore
 
         if not stores:

@@ -13,7 +13,7 @@ from spmdplan.model.tree import is_key
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
 from spmdplan.storage import checksums
-from spmdplan.storage.checkpoint import Entry
+from spmdplan.storage.checkpoint import Entry, Reader
 
 PARAMS = "params."
 _SCALARS = ("step", "key", "loss_scale", "steady_steps")  # the stored names of the state's last fields
@@ -48,6 +48,7 @@ class Portable:
         ]
         self._owners = [*paths, *storage.owners, *[None] * (len(abstract.carried) + len(_SCALARS))]
         self._plain = storage.unpadded()
+        self.about = {"is_loss_scaled": program.layout.loss_scaling}  # to be saved beside the arrays
 
     def entries(self, state: State) -> dict[str, Entry]:
         entries = {}
@@ -66,11 +67,13 @@ class Portable:
             entries[name] = Entry(x, is_stacked, sums)
         return entries
 
-    def state(self, source: Source) -> State:
-        """A state that was saved in another precision takes this one's loss scale."""
-        leaves = [self._leaf(source, *entry) for entry in zip(self.names, self._owners, self._stored)]
+    def state(self, reader: Reader) -> State:
+        """The saved state. The loss scale starts anew if only one of the saved job and this job scales its loss."""
+        leaves = [self._leaf(reader.sharded, *entry) for entry in zip(self.names, self._owners, self._stored)]
         state = jax.tree.unflatten(self._structure, leaves)
-        if self._program.layout.loss_scaling == (state.loss_scale.item() != 1):
+        # In a checkpoint without this record, only a scale other than 1 shows that the loss was scaled.
+        was_scaled = reader.about.get("is_loss_scaled", state.loss_scale.item() != 1)
+        if was_scaled == self._program.layout.loss_scaling:
             return state
         scale = np.float32(self._program.first_loss_scale)
         return state._replace(loss_scale=jax.device_put(scale, state.loss_scale.sharding))

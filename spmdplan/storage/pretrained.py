@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,25 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = ("F64", "F32", "F16", "BF16")
 
 
+def hub_tensors(model: Model, paths: Iterable[str]) -> list[HubTensor]:
+    """The family's Hugging Face tensors, which must cover all of `paths`, the model's parameters."""
+    tensors = model.build.hub.tensors(model.sizes)
+    covered = {path for tensor in tensors for path in tensor.paths}
+    if left_out := sorted(set(paths) - covered):
+        raise InputError(
+            f"model.family = {model.family!r} has parameters that its hub.tensors leaves out: {', '.join(left_out)}; "
+            "give the class a `hub` that lists every parameter, or the Hugging Face folder would be another model"
+        )
+    return tensors
+
+
 class Pretrained:
     """Checks every name and shape as it opens, and reads no weight until it is asked for one."""
 
     def __init__(self, model: Model, shapes: Mapping[str, Shape]) -> None:
         assert model.pretrained is not None
         self._source, self._hub, self._shapes = model.pretrained, model.build.hub, shapes
-        tensors = self._hub.tensors(model.sizes)
+        tensors = hub_tensors(model, shapes)
         self._tensor_of: dict[str, HubTensor] = {path: tensor for tensor in tensors for path in tensor.paths}
         wanted = {name: tensor.shape(shapes) for tensor in tensors for name in tensor.names(shapes)}
         self._homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spmdplan.config.values import whole_number
 from spmdplan.data.tokenizer import FILES, Tokenizer
 from spmdplan.errors import InputError
-from spmdplan.report.units import printable
+from spmdplan.report.units import one_line
 from spmdplan.runtime import hosts
 
 _LOCK, _PLAN, _CONFIG = ".lock", "plan.json", "resolved-config.toml"
@@ -42,8 +43,9 @@ class Folder:
         return self.checkpoints / str(step)
 
     def lines(self) -> list[dict[str, Any]]:
-        """The metrics, up to the first line that a crash left unfinished."""
-        return [line for line, _ in self._lines()]
+        """Every line of the metrics that can be read. A crash or an editor may have left others among them."""
+        written = self.metrics.read_bytes().splitlines() if self.metrics.is_file() else []
+        return [line for line in map(_metrics_line, written) if line is not None]
 
     @contextmanager
     def locked(self, is_shared: bool) -> Iterator[None]:
@@ -74,8 +76,7 @@ class Folder:
                     if re.fullmatch(r"\d+\.(orbax-checkpoint-tmp.*|pruned)", path.name):  # what a crash left
                         shutil.rmtree(path)
             if self.metrics.exists():
-                ends = [end for line, end in self._lines() if line["step"] <= step]
-                os.truncate(self.metrics, max(ends, default=0))
+                self._end_metrics_at(step)
             self._replace(_PLAN, json.dumps(plan, indent=2) + "\n")
             self._replace(_CONFIG, config)
             if tokenizer:
@@ -86,18 +87,12 @@ class Folder:
             for step in self.steps()[:-keep]:  # renamed first, so that half of one never passes for a checkpoint
                 shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f"{step}.pruned"))
 
-    def _lines(self) -> Iterator[tuple[dict[str, Any], int]]:
-        if not self.metrics.is_file():
-            return
-        with self.metrics.open("rb") as file:
-            for raw in file:
-                try:
-                    line = json.loads(raw)
-                except ValueError:
-                    return
-                if not raw.endswith(b"\n") or not isinstance(line, dict) or "step" not in line:
-                    return
-                yield line, file.tell()
+    def _end_metrics_at(self, step: int) -> None:
+        kept = "".join(json.dumps(line) + "\n" for line in self.lines() if line["step"] <= step)
+        if self.metrics.read_bytes().startswith(kept.encode()):
+            os.truncate(self.metrics, len(kept))  # it stays the same file, so `tail -f` goes on
+        else:
+            self._replace(self.metrics.name, kept)
 
     def _lock(self, file: Any) -> None:
         try:
@@ -134,7 +129,7 @@ class Folder:
             aside.mkdir()
             for path in earlier:
                 path.rename(aside / path.name)
-            print(printable(f"Moved the earlier run to {aside}"))
+            print(one_line(f"Moved the earlier run to {aside}"))
 
     def _keep(self, tokenizer: Tokenizer) -> None:
         """It may differ from the last start's where the data is token ids."""
@@ -150,7 +145,10 @@ class Folder:
 
     def _replace(self, name: str, text: str) -> None:
         draft = self.path / f".{name}.new"
-        draft.write_text(text, encoding="utf-8")
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(self.path / name)
 
     @contextmanager
@@ -159,6 +157,14 @@ class Folder:
             yield
         except OSError as error:
             raise InputError(f"train.out: cannot write to {self.path}: {error.strerror}") from None
+
+
+def _metrics_line(written: bytes) -> dict[str, Any] | None:
+    try:
+        line = json.loads(written)
+        return line | {"step": whole_number(line["step"])}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
 
 
 def _holds_anything(path: Path) -> bool:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, Field, ValidationError
+
 from spmdplan.config.load import Config, load
 from spmdplan.data.tokenizer import BYTES, Tokenizer, open_tokenizer
 from spmdplan.errors import InputError
@@ -15,6 +17,31 @@ from spmdplan.storage.checkpoint import Reader
 from spmdplan.storage.run_folder import Folder
 
 _SETTABLE = ("data", "cluster", "parallel", "train.precision", "train.global_batch")
+
+
+class _Fingerprints(BaseModel):
+    weights: str | None = Field(alias="model.pretrained")
+    tokenizer: str | None = Field(alias="data.tokenizer")
+    tokens: str = Field(alias="data.path")
+
+
+class _Tables(BaseModel):
+    model: dict[str, Any]
+    data: dict[str, Any]
+
+
+class _Origin(BaseModel):
+    source: str
+    kept: dict[str, Any]
+
+
+class _Description(BaseModel):
+    """The entries that `train` adds to a checkpoint's description, and that later commands rely on."""
+
+    updates: int = Field(ge=0, lt=2**31)
+    identity: _Fingerprints
+    config: _Tables
+    pretrained: _Origin | None
 
 
 class StoredRun:
@@ -49,9 +76,15 @@ class StoredRun:
 
 
 def open_checkpoint(folder: Folder, step: int) -> Reader:
-    reader = Reader(folder.checkpoint(step), _way_back(folder, step))
+    remedy = _way_back(folder, step)
+    reader = Reader(folder.checkpoint(step), remedy)
     if reader.about.get("step") != step:
         raise InputError(f"{reader.path} was not saved by `train` at step {step}; move it away")
+    try:
+        _Description.model_validate(reader.about, strict=True)
+    except ValidationError as error:
+        entry = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{reader.path} is damaged: its description has no valid {entry}; {remedy}") from None
     return reader
 
 

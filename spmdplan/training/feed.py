@@ -11,6 +11,7 @@ from spmdplan.data.batches import Row, batches, synthetic_rows, training_rows
 from spmdplan.data.formats import expand
 from spmdplan.data.stream import Stream
 from spmdplan.errors import InputError
+from spmdplan.layout.layout import Layout
 from spmdplan.runtime import hosts
 from spmdplan.training.sources import Sources
 
@@ -104,6 +105,13 @@ class Feed:
 
 def _files(patterns: Sequence[str]) -> list[Path]:
     return [path for pattern in patterns for path in expand(pattern)]
+
+
+def require_masking(config: Config, layout: Layout) -> None:
+    """Refuses to keep documents apart with a model whose attention would not."""
+    is_masked = "positions" in layout.block_reads and layout.masks_documents
+    if config.data.mask_documents and not is_masked:
+        raise InputError(f"data.mask_documents: {config.model.family} does not give its attention the positions")
 
 
 def placed_batches(row: Callable[[int], Row], steps: range, planned: Batch) -> Generator[Batch, None, None]:

@@ -1,43 +1,70 @@
-"""What makes a run the same run. A checkpoint records it, and a resume must match it."""
+"""What makes a run the same run. A checkpoint records this identity, and a resume must match it."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from spmdplan.config.load import Config
 from spmdplan.config.schema import shown
 from spmdplan.errors import InputError
 
-_KEYS = {
-    "data": ("seq_len", "shuffle", "mask_documents", "synthetic", "eval_fraction"),
-    "train": ("global_batch", "seed"),
-}
+_DATA_KEYS = ("seq_len", "shuffle", "mask_documents", "synthetic", "eval_fraction")
+_TRAIN_KEYS = ("global_batch", "seed")
+_FINGERPRINTED = ("model.pretrained", "data.tokenizer", "data.path")
 
 
 def identity_of(config: Config, weights: str | None, tokenizer: str | None, tokens: str) -> dict[str, Any]:
-    """Files count by fingerprints of their content, so they may move. A likely cause comes before its effect."""
-    tables = config.tables()
-    return {
+    """The last three arguments are fingerprints of the files' content, so the files may move.
+
+    A refusal names the first key that differs, so a likely cause comes before its effect.
+    """
+    identity = {
         "model.pretrained": weights,
-        **{f"{table}.{key}": value for table in ("model", "optimizer") for key, value in tables[table].items()},
-        **{f"{table}.{key}": tables[table][key] for table, keys in _KEYS.items() for key in keys},
+        "model.family": config.model.family,
+        **{f"model.{key}": value for key, value in asdict(config.model.sizes).items()},
+        **{f"optimizer.{key}": value for key, value in config.optimizer},
+        **{f"data.{key}": getattr(config.data, key) for key in _DATA_KEYS},
+        **{f"train.{key}": getattr(config.train, key) for key in _TRAIN_KEYS},
         "data.end_id": config.data.end_id if config.data.mask_documents else None,
         "data.tokenizer": tokenizer,
         "data.path": tokens,
     }
+    return json.loads(json.dumps(identity))  # as a checkpoint gives it back, with lists for tuples
 
 
-def require_same_run(stored: Mapping[str, Any], wanted: Mapping[str, Any], where: object) -> None:
-    """Only the keys that were stored count, so that a later release may add some."""
+def require_same_run(stored: Mapping[str, Any], wanted: Mapping[str, Any], config: Config) -> None:
+    """`wanted` is the identity of `config`. It may have keys that are newer than the checkpoint."""
+    _require_equal(stored, wanted, config)
+    _require_equal(_unset_sizes(stored, config), wanted, config)
+
+
+def _unset_sizes(stored: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """The run's values of the optional model keys that its checkpoint does not list. The run left those unset."""
+    sizes = config.model.sizes
+    optional = [field.name for field in fields(sizes) if field.default is None]
+    keys = [key for key in optional if f"model.{key}" not in stored and getattr(sizes, key) is not None]
+    if not keys:
+        return {}
+    values = asdict(replace(sizes, **dict.fromkeys(keys)).checked(config.data.seq_len))
+    return json.loads(json.dumps({f"model.{key}": values[key] for key in keys}))
+
+
+def _require_equal(stored: Mapping[str, Any], wanted: Mapping[str, Any], config: Config) -> None:
     changed = [key for key, value in stored.items() if wanted.get(key) != value]
-    if changed == ["data.tokenizer"]:  # it has not changed the tokens
+    if not changed or changed == ["data.tokenizer"]:  # another tokenizer that gives the same tokens will do
         return
-    if changed:
-        key = changed[0]
-        if key in ("model.pretrained", "data.tokenizer", "data.path"):
-            what = f"{key} does not hold what the run in {where} was started with"
-            what += f" ({stored[key]}; now {wanted[key]})" * (key == "data.path")
-        else:
-            what = f"{key} = {shown(wanted.get(key))}, and the run in {where} has {shown(stored[key])}"
-        rest = [other for other in changed[1:] if other != "data.path" or not key.startswith("data.")]  # its effect
-        others = f" ({', '.join(rest)} too)" * bool(rest)
-        raise InputError(f"{what}{others}; put it back to resume, or start anew with --fresh or another train.out")
+    key, *others = changed
+    if key in _FINGERPRINTED:
+        problem = f"{key} does not hold what the run in {config.out} was started with"
+    else:
+        now = "is not set" if wanted.get(key) is None else f"= {shown(wanted[key])}"
+        before = "did not set it" if stored[key] is None else f"has {shown(stored[key])}"
+        problem = f"{key} {now}, and the run in {config.out} {before}"
+    if key == "data.path":
+        problem += f" ({stored[key]}; now {wanted[key]})"
+    if key.startswith("data."):  # which changes the tokens' fingerprint as well
+        others = [other for other in others if other != "data.path"]
+    if others:
+        problem += f" ({', '.join(others)} too)"
+    raise InputError(f"{problem}; put it back to resume, or start anew with --fresh or another train.out")

@@ -34,7 +34,7 @@ class Saver:
         self._writer.wait()
         self.tend(step)
         self._sync()
-        about = {**self._about, "step": step, "updates": updates}
+        about = {**self._about, **self._portable.about, "step": step, "updates": updates}
         self._writer.start(self._folder.checkpoint(step), self._portable.entries(state), about)
         self._newest = step
 

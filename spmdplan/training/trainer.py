@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from spmdplan.config.load import Config
-from spmdplan.errors import InputError
 from spmdplan.layout.layout import Layout
 from spmdplan.model.objective import Objective
 from spmdplan.report.progress import progress
@@ -23,7 +22,7 @@ from spmdplan.storage.portable import Portable
 from spmdplan.storage.pretrained import Pretrained
 from spmdplan.storage.run_folder import Folder
 from spmdplan.storage.stored_run import open_checkpoint
-from spmdplan.training.feed import Feed, placed_batches
+from spmdplan.training.feed import Feed, placed_batches, require_masking
 from spmdplan.training.identity import identity_of, require_same_run
 from spmdplan.training.loop import Loop
 from spmdplan.training.metrics import MetricsFile, Recorder, Sink, tensorboard, tensorboard_writer
@@ -41,9 +40,7 @@ class Trainer:
         assert config.train.steps is not None
         self._config, self._steps, self._plan = config, config.train.steps, plan
         self.folder, self._is_fresh = Folder(config.out), is_fresh
-        is_masked = "positions" in layout.block_reads and layout.masks_documents
-        if config.data.mask_documents and not is_masked:
-            raise InputError(f"data.mask_documents: {config.model.family} does not give its attention the positions")
+        require_masking(config, layout)
         if config.train.tensorboard:
             tensorboard_writer()
         self._shapes = {path: own.shape for path, own in objective.shapes.items()}
@@ -78,7 +75,7 @@ class Trainer:
         if not (newest := hosts.exchanged(0 if self._is_fresh else max(self.folder.steps(), default=0))[0]):
             return None
         reader = hosts.together(lambda: open_checkpoint(self.folder, newest))
-        require_same_run(reader.about["identity"], self._identity, self.folder.path)
+        require_same_run(reader.about["identity"], self._identity, self._config)
         return reader
 
     def run(self, program: Program, step: Callable[[State, Any], Any], earlier: Reader | None) -> State:
@@ -87,7 +84,7 @@ class Trainer:
         use_compilation_cache()
         with ExitStack() as stack:
             poll = stack.enter_context(stop_requests())
-            state = Portable(program).state(earlier.sharded) if earlier else self._first_state(program)
+            state = Portable(program).state(earlier) if earlier else self._first_state(program)
             hosts.on_first(lambda: folder.begin(done, self._plan, config.text(), self._tokenizer))
             if table.jit:
                 program.compile()

@@ -72,6 +72,12 @@ def test_an_evaluation_that_would_mislead_is_refused(overrides, message, run):
         spmdplan.evaluate(run.out, overrides)
 
 
+def test_an_evaluation_may_keep_documents_apart_though_the_run_did_not(run):
+    """The text is one document, so the loss is the same."""
+    masked, plain = spmdplan.evaluate(run.out, {"data.mask_documents": True}), spmdplan.evaluate(run.out)
+    assert (masked.tokens, masked.loss) == (plain.tokens, pytest.approx(plain.loss, abs=1e-5))
+
+
 def test_a_sample_continues_the_prompt_past_the_context_and_repeats_with_its_seed(run):
     tokenizer, model = trained_tokenizer(), jax.jit(run.params().__call__)
     ids = tokenizer.encode("the quick brown").ids

@@ -1,5 +1,6 @@
 """A checkpoint opens again wherever it was saved, and never with other values than were saved."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -183,3 +184,35 @@ def test_a_checksum_is_the_same_on_the_host_and_on_any_mesh_and_sees_entries_cha
     assert checksums.on_devices(split, by_layer=False) == [checksums.on_host(x)]
     assert checksums.on_devices(split, by_layer=True) == list(map(checksums.on_host, x))
     assert checksums.on_host(x[::-1]) != checksums.on_host(x)
+
+
+def job_in(dtype):
+    def loss(w, x, key):
+        return (x.astype(dtype) @ w.astype(dtype)).astype("f4").mean()
+
+    return spmdplan.parallelize(lambda key: jnp.ones((4, 4)), loss, optax.sgd(1), np.ones((4, 4), "f4"), **pinned())
+
+
+def test_a_loss_scale_at_its_floor_is_kept_and_only_another_precision_starts_it_anew():
+    half, single = job_in("float16"), job_in("float32")
+    state = half.init(jax.random.key(0))
+    first = state.loss_scale.item()
+    assert first > 1
+    half.save("first", state)
+    half.save("floor", state._replace(loss_scale=state.loss_scale / first))
+    single.save("single", single.init(jax.random.key(0)))
+    assert [half.restore(path).loss_scale for path in ("first", "floor", "single")] == [first, 1, first]
+    assert single.restore("first").loss_scale == 1
+
+    document = json.loads((path := Path("floor/_CHECKPOINT_METADATA")).read_text())
+    del document["custom_metadata"]["is_loss_scaled"], document["custom_metadata"]["checksums"]
+    path.write_text(json.dumps(document))
+    assert half.restore("floor").loss_scale == first  # with no record, 1 is taken for another precision's
+
+
+def test_a_checkpoint_is_restored_inside_an_event_loop_as_in_a_notebook(job, state):
+    async def cell():
+        assert_restores(job, "saved")
+
+    job.save("saved", state)
+    asyncio.run(cell())
