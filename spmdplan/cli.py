@@ -1,23 +1,61 @@
 """The `spmdplan` command: arguments in, exit code out."""
 
+import errno
 import gc
 import json
+import logging
 import os
 import shlex
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import spmdplan
 from spmdplan.errors import DoesNotFitError, HostLostError, InputError, SpmdplanError, StoppedError
 from spmdplan.report.plan import misfit_text
-from spmdplan.report.units import printable
+from spmdplan.report.units import one_line, printable
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+_UsageError: Any = typer.BadParameter.__base__  # Click's, which newer releases of Typer keep in a private copy
+
+
+@contextmanager
+def _escaping_usage_errors(escape: Callable[[str], str]) -> Iterator[None]:
+    try:
+        yield
+    except _UsageError as error:
+        error.message = escape(error.message)
+        raise
+
+
+class _Commands(TyperGroup):
+    """A usage error quotes the arguments, whose control characters must not reach the terminal."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _escaping_usage_errors(one_line if args else printable):  # with no arguments, the error is the help
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _escaping_usage_errors(one_line):
+            return super().invoke(ctx)
+
+
+class _EscapedRecord(logging.LogRecord):
+    """Libraries log file names as they are."""
+
+    def getMessage(self) -> str:
+        return one_line(super().getMessage())
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 ConfigFile = Annotated[Path, typer.Option("--config", metavar="FILE", help="The TOML config.")]
 Settings = Annotated[
@@ -62,7 +100,7 @@ def init(
         raise InputError(f"{path} already exists; give another name") from None
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-    print(printable(f"Wrote {path}. Next: spmdplan train --config {shlex.quote(str(path))}"))
+    print(one_line(f"Wrote {path}. Next: spmdplan train --config {shlex.quote(str(path))}"))
 
 
 @app.command()
@@ -149,8 +187,10 @@ def export(
 ) -> None:
     """Write a run's checkpoint as a Hugging Face folder."""
     path = spmdplan.export(run, dest, dtype=dtype, tokenizer=tokenizer, step=step)
-    lacking = ", with no tokenizer, since the run read bytes or token ids. To add one, export with --tokenizer NAME"
-    print(printable(f"Wrote {path}" + lacking * (not (path / "tokenizer.json").exists())))
+    report = f"Wrote {path}"
+    if not (path / "tokenizer.json").exists():
+        report += ", with no tokenizer, since the run read bytes or token ids. To add one, export with --tokenizer NAME"
+    print(one_line(report))
 
 
 @app.command()
@@ -164,7 +204,7 @@ def tokenize(
 ) -> None:
     """Turn text into Megatron .bin and .idx files."""
     count = spmdplan.tokenize(sources, dest, tokenizer=tokenizer, text_field=text_field)
-    print(printable(f"Wrote {count:,} tokens. To train on them, set data.path={dest} and data.tokenizer={tokenizer}"))
+    print(one_line(f"Wrote {count:,} tokens. To train on them, set data.path={dest} and data.tokenizer={tokenizer}"))
 
 
 @app.command()
@@ -209,7 +249,8 @@ def calibrate(
 ) -> None:
     """Measure the attached devices, and write a hardware file."""
     path = spmdplan.calibrate(dest, devices=devices)
-    print(printable(f"{path.read_text(encoding='utf-8')}\nWrote {path}. To plan with it, name it as cluster.device."))
+    print(printable(path.read_text(encoding="utf-8")))
+    print(one_line(f"Wrote {path}. To plan with it, name it as cluster.device."))
 
 
 def _join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -234,13 +275,23 @@ def _overrides(settings: list[str] | None, removals: list[str] | None) -> dict[s
     return dict.fromkeys(removals or ()) | dict(map(parse_setting, settings or ()))
 
 
+def _run_command() -> None:
+    try:
+        app(prog_name="spmdplan")
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:  # which even a test of whether a file exists raises
+            raise
+        raise InputError(f"{error.filename!s:.60}...: {error.strerror}; most systems take 255 bytes") from None
+
+
 def main() -> None:
     gc.set_threshold(50_000)  # importing and tracing make many objects, and little garbage
     sys.path.append(os.getcwd())  # so that `model.family` can name a module beside the user
+    logging.setLogRecordFactory(_EscapedRecord)
     try:
-        app(prog_name="spmdplan")
+        _run_command()
     except SpmdplanError as error:
-        print(printable(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
+        print(one_line(str(error) if isinstance(error, StoppedError) else f"error: {error}"), file=sys.stderr)
         _leave(error.exit_code, at_once=isinstance(error, HostLostError))
         sys.exit(error.exit_code)
     except Exception:

@@ -1,7 +1,10 @@
 """The command and the package, each in a process of its own."""
 
+import gc
 import json
+import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from spmdplan import cli
 from support.runs import contents
 from support.tiny import ROOT
 
@@ -62,6 +66,35 @@ def test_bad_input_exits_2_and_names_the_file_and_the_key():
     done = spmdplan("train", "--set", "train.stesp=3", code=2)
     assert done.stdout == ""
     assert done.stderr.endswith("llama.toml: train.stesp is not a key; did you mean train.steps?\n")
+
+
+@pytest.fixture
+def stderr_of(monkeypatch, capsys):
+    """Of a command that is refused, run in this process."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    thresholds, records = gc.get_threshold(), logging.getLogRecordFactory()
+
+    def refused(*arguments):
+        monkeypatch.setattr(sys, "argv", ["spmdplan", *arguments])
+        with pytest.raises(SystemExit, match="2"):
+            cli.main()
+        return capsys.readouterr().err
+
+    yield refused
+    gc.set_threshold(*thresholds)
+    logging.setLogRecordFactory(records)
+
+
+def test_control_characters_in_a_name_are_spelt_out_in_errors_usage_errors_and_logs(stderr_of, caplog):
+    name = "a\nb\x1b[31m\u202ec"
+    printed = [stderr_of(*command) for command in (["eval", name], ["init", "x", name], [f"--{name}"])]
+    logging.getLogger("absl").warning("cannot read %s", name)
+    for text in (*printed, caplog.text):
+        assert re.search(r"a\\(n|x0a)b\\x1b\[31m\\u202ec", text)
+
+
+def test_a_name_that_is_too_long_exits_2_with_the_limit(stderr_of):
+    assert "255 bytes" in stderr_of("eval", "x" * 5000)
 
 
 def test_verify_prints_one_json_document():

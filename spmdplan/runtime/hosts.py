@@ -111,7 +111,7 @@ def together(work: Callable[[], T]) -> T:
     except SpmdplanError as error:
         own = str(error)[:_FAILURE_LENGTH]
         if other := _other_failure(own):  # which may be the cause of this one
-            error.args = (f"{error}\n{other}",)
+            error.args = (f"{error} (and {other})",)
         raise
     if other := _other_failure(None):
         raise InputError(other)
