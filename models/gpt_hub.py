@@ -58,6 +58,7 @@ class GPTOnHub(HubFormat):
             name = f"transformer.{theirs}"
             return [HubTensor(f"{name}.weight", (f"{ours}.scale",)), HubTensor(f"{name}.bias", (f"{ours}.bias",))]
 
+        head = [] if sizes.tie_embeddings else [HubTensor(self.tied_head, ("head",), 1)]
         return [
             HubTensor(self.tied_table, ("tokens",), 1),
             HubTensor("transformer.wpe.weight", ("positions",), 1),
@@ -68,5 +69,5 @@ class GPTOnHub(HubFormat):
             *linear("mlp.c_fc", "mlp.up"),
             *linear("mlp.c_proj", "mlp.down"),
             *norm("ln_f", "norm"),
-            *[HubTensor(self.tied_head, ("head",), 1)] * (not sizes.tie_embeddings),
+            *head,
         ]

@@ -51,12 +51,13 @@ class LlamaOnHub(HubFormat):
 
     def config(self, sizes: Any, seq_len: int) -> dict[str, Any]:
         is_scaled = sizes.rope_factor != 1
+        scaled_length = int(sizes.rope_original_length * sizes.rope_factor) if is_scaled else 0
         scaling = {"rope_type": "llama3"} | {theirs: getattr(sizes, ours) for ours, theirs in _SCALING.items()}
         return {theirs: getattr(sizes, ours) for ours, theirs in _KEYS.items()} | {
             "architectures": ["LlamaForCausalLM"],
             "head_dim": sizes.head_size,
             "hidden_act": "silu",
-            "max_position_embeddings": max(seq_len, int(sizes.rope_original_length * sizes.rope_factor) * is_scaled),
+            "max_position_embeddings": max(seq_len, scaled_length),
             "rope_theta": sizes.rope_theta,
             "rope_scaling": scaling | {"rope_theta": sizes.rope_theta} if is_scaled else None,
             "rope_parameters": {"rope_theta": sizes.rope_theta} | (scaling if is_scaled else {"rope_type": "default"}),
@@ -66,6 +67,7 @@ class LlamaOnHub(HubFormat):
         def linear(theirs: str, ours: str, inputs: int = 1) -> HubTensor:
             return HubTensor(f"model.layers.{{}}.{theirs}_proj.weight", (f"layers.{ours}",), inputs, transposed=True)
 
+        head = [] if sizes.tie_embeddings else [HubTensor(self.tied_head, ("head",), 1)]
         return [
             HubTensor(self.tied_table, ("tokens",), 1),
             HubTensor("model.layers.{}.input_layernorm.weight", ("layers.attention.norm.scale",)),
@@ -74,5 +76,5 @@ class LlamaOnHub(HubFormat):
             HubTensor("model.layers.{}.post_attention_layernorm.weight", ("layers.mlp.norm.scale",)),
             *(linear(f"mlp.{name}", f"mlp.{name}") for name in ("gate", "up", "down")),
             HubTensor("model.norm.weight", ("norm.scale",)),
-            *[HubTensor(self.tied_head, ("head",), 1)] * (not sizes.tie_embeddings),
+            *head,
         ]

@@ -91,7 +91,7 @@ def evaluate(run: PathLike, overrides: Overrides = None, *, step: int | None = N
     hosts.join()
     with hosts.watching():
         stored = StoredRun(Path(run).expanduser(), step)
-        config = hosts.together(lambda: _here(stored, overrides))
+        config = hosts.together(lambda: _config_for_this_machine(stored, overrides))
         streams = hosts.patiently(lambda: _held_out(stored, config))
         use_compilation_cache()
         program = job_of(config)._program
@@ -113,7 +113,7 @@ def sample(
     """The prompt, continued by up to `tokens` more. A temperature of 0 takes the likeliest each time."""
     table = read_table("sample", Sampling, {"tokens": tokens, "temperature": temperature, "seed": seed})
     stored = StoredRun(Path(run).expanduser(), step)
-    config = _here(stored, overrides)
+    config = _config_for_this_machine(stored, overrides)
     if config.data.tokenizer is None:
         raise _unknown_tokenizer(stored)
     tokenizer = open_tokenizer(config.data.tokenizer)
@@ -128,7 +128,8 @@ def export(
     run: PathLike, dest: PathLike, *, dtype: str = "float32", tokenizer: str | None = None, step: int | None = None
 ) -> Path:
     """Writes a run's newest checkpoint, or that of `step`, as a Hugging Face folder. `tokenizer` replaces the run's."""
-    table, stored = read_table("export", Export, {"dtype": dtype}), StoredRun(Path(run).expanduser(), step)
+    table = read_table("export", Export, {"dtype": dtype})
+    stored = StoredRun(Path(run).expanduser(), step)
     path = Path(dest).expanduser()
     opened = stored.tokenizer() if tokenizer is None else open_tokenizer(str(tokenizer))
     exporting.export(stored.config(), stored.reader, opened, path, table.dtype)
@@ -140,7 +141,8 @@ def tokenize(
 ) -> int:
     """Turns text into Megatron's `dest.bin` and `dest.idx`, and returns the number of tokens."""
     patterns = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
-    paths, prefix = [path for pattern in patterns for path in expand(str(pattern))], Path(dest).expanduser()
+    paths = [path for pattern in patterns for path in expand(str(pattern))]
+    prefix = Path(dest).expanduser()
     prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
     if prefix.exists():  # which is also what a forgotten DEST looks like
         raise InputError(f"{prefix} exists; the last argument must be a new prefix, such as data/corpus")
@@ -162,8 +164,8 @@ def _trainable(source: Source, overrides: Overrides) -> Config:
     return config
 
 
-def _here(stored: StoredRun, overrides: Overrides) -> Config:
-    """A stored run's config, on its own cluster if that is attached, and else on what is."""
+def _config_for_this_machine(stored: StoredRun, overrides: Overrides) -> Config:
+    """A stored run's config, with the run's cluster if that is attached, and otherwise with the attached devices."""
     config = stored.config(overrides)
     if any(key.startswith("cluster") for key in overrides or {}):
         attached_devices(config.cluster)

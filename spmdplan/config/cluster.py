@@ -24,7 +24,7 @@ _STAND_INS = {"gpu": "a100", "tpu": "tpu-v6e"}
 
 
 def resolve_cluster(table: ClusterTable) -> Cluster:
-    """Starts no JAX backend if the table names both the device and the count."""
+    """The cluster to plan for. No JAX backend starts if the table names both the device and the count."""
     hardware = named_hardware(table)
     if hardware is None or table.devices is None:
         devices = attached_devices(table)
@@ -91,7 +91,7 @@ def available_cluster(table: ClusterTable) -> ClusterTable:
 
 
 def _own(devices: list[Device]) -> Device:
-    """One of this process's, since only those tell their memory."""
+    """One of this process's devices, since only those report their memory."""
     return next(device for device in devices if device.process_index == jax.process_index())
 
 
@@ -100,7 +100,7 @@ def named_hardware(table: ClusterTable) -> Hardware | None:
 
 
 def _hardware_of(device: Device) -> Hardware:
-    """An accelerator that has no hardware file borrows one, and the plan's heading says so."""
+    """An accelerator that has no hardware file borrows another's, and the plan's heading says so."""
     hardware = known_hardware()["cpu"] if device.platform == "cpu" else recognise(device.device_kind)
     if hardware is None:
         stand_in = known_hardware()[_STAND_INS.get(device.platform, "a100")]

@@ -43,7 +43,7 @@ class Config:
         return self.data.tokenizer or self.model.pretrained or BYTES
 
     def tables(self) -> dict[str, Any]:
-        """With every default filled in, every path absolute, and the model's sizes in place of their source."""
+        """The tables with defaults filled in, absolute paths, and the model's sizes in place of a preset."""
         tables = {"model": {"family": self.model.family, **asdict(self.model.sizes)}}
         tables |= {name: getattr(self, name).model_dump(mode="json") for name in TABLES}
         tables["train"]["out"] = str(self.out)
@@ -51,7 +51,7 @@ class Config:
         return {name: {key: value for key, value in own.items() if value is not None} for name, own in tables.items()}
 
     def text(self) -> str:
-        """As a file in the run's folder, which means that run wherever the folder is moved."""
+        """The TOML that is kept in the run's folder. Its `train.out` is that folder, wherever it is moved."""
         tables = self.tables()
         if self.model.pretrained:
             tables["model"] = {"pretrained": self.model.pretrained, "dropout": self.model.sizes.dropout}
@@ -81,7 +81,7 @@ def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
     else:
         raise InputError(f"a config is a path or a dict of tables, not {shown(source)}")
     _override(tables, overrides or {})
-    map_paths(_copied(tables), str)  # for its check
+    map_paths(_copied(tables), str)  # only to refuse URLs
     for key in tables:
         if key not in ("model", *TABLES):
             raise InputError(unknown_key(str(key), "", ["model", *TABLES]))
@@ -150,7 +150,10 @@ def _syntax_hint(text: str) -> str:
 
 
 def map_paths(tables: dict[str, Any], change: Callable[[str], str], folder: Path = Path()) -> None:
-    """Changes each value that is a path. One that may also be a name is a path if `folder` has it."""
+    """Applies `change` to each value that is a path, and refuses URLs.
+
+    Some values may be a name or a path, such as the tokenizer. Those count as paths if they exist in `folder`.
+    """
 
     def changed(value: Any, is_path: Callable[[str], bool]) -> Any:
         if isinstance(value, list | tuple):
@@ -159,17 +162,17 @@ def map_paths(tables: dict[str, Any], change: Callable[[str], str], folder: Path
             return value | {"path": changed(value["path"], is_path)}
         if isinstance(value, str) and re.match(r"\s*\w+://", value):
             raise InputError(f"{name}.{key} = {shown(value)} is a URL; mount or copy it, and give its path")
-        return (
-            change(os.path.expanduser(value)) if isinstance(value, str) and value.strip() and is_path(value) else value
-        )
+        if isinstance(value, str) and value.strip() and is_path(value):
+            return change(os.path.expanduser(value))
+        return value
 
-    tests: dict[tuple[str, str], Callable[[str], bool]] = {
+    path_tests: dict[tuple[str, str], Callable[[str], bool]] = {
         **dict.fromkeys([("data", "path"), ("data", "eval_path"), ("train", "out")], lambda _: True),
         ("data", "tokenizer"): lambda value: value.strip().lower() != BYTES and is_local(value, folder),
         ("model", "pretrained"): lambda value: is_local(value, folder),
         ("cluster", "device"): lambda value: is_hardware_file(folder / value),
     }
-    for (name, key), is_path in tests.items():
+    for (name, key), is_path in path_tests.items():
         if isinstance(table := tables.get(name), dict) and key in table:
             table[key] = changed(table[key], is_path)
 

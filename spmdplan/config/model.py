@@ -30,7 +30,7 @@ class Model:
     sizes: Any  # an instance of its `sizes_type`
     overridden: tuple[str, ...]  # the keys in which it differs from its preset
     pretrained: str | None = None  # the folder or hub name of its first weights
-    kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of their config.json, for an export
+    kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # config.json's entries that export keeps
 
 
 def read_model(table: Any, seq_len: int) -> Model:
@@ -69,7 +69,8 @@ def _pretrained(family: str | None, given: dict[str, Any], seq_len: int) -> Mode
         raise InputError(f"model.{extra[0]} cannot stand beside model.pretrained, which gives the sizes; remove it")
     try:
         config = read_json(hub_file(source, "config.json"))
-        owners = {hub.model_type: name for name in ([family] if family else _families()) if (hub := _load(name).hub)}
+        families = [family] if family else _families()
+        owners = {hub.model_type: name for name in families if (hub := _load(name).hub)}
         if (kind := str(config.get("model_type"))) not in owners:
             raise InputError(f"model_type = {kind!r} is not supported; use a model of type {' or '.join(owners)}")
         hub = _load(owners[kind]).hub
@@ -94,7 +95,8 @@ def presets() -> list[str]:
 
 
 def _family_of(preset: str, family: str | None) -> str:
-    owners = {name: own for own in {**_families(), **({family: ""} if family else {})} for name in _load(own).presets}
+    families = dict.fromkeys([*_families(), family] if family else _families())
+    owners = {name: own for own in families for name in _load(own).presets}
     if preset not in owners:
         raise InputError(f"model.preset = {preset!r} is not known; {suggest(preset, owners)}")
     if family is not None and preset not in _load(family).presets:
@@ -127,5 +129,6 @@ def _schema(sizes_type: Any) -> type[Table]:
         hint = hints[field.name]
         base = next((kind for kind in _KINDS if hint in (kind, kind | None)), None)
         kind = _LAYERS if field.name == "layers" else _KINDS.get(base, hint)
-        fields[field.name] = kind, ... if field.default is dataclasses.MISSING else field.default
+        is_required = field.default is dataclasses.MISSING
+        fields[field.name] = (kind, ... if is_required else field.default)
     return create_model("ModelTable", __base__=Table, **fields)

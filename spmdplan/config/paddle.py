@@ -70,22 +70,24 @@ class _Launch(Table):
 
 def convert(path: Path, devices: int | None = None) -> str:
     """`devices` is the number that the launcher would give, which the JSON does not hold."""
-    given, devices = read_json(path), read_table("convert", _Launch, {"devices": devices}).devices
+    given = read_json(path)
+    devices = read_table("convert", _Launch, {"devices": devices}).devices
     try:
         own = read_table("", _Arguments, given)
         tables = _tables(own, devices)
-        if not own.continue_training:  # which would download
+        if not own.continue_training:  # checking a pretrained model would download its config
             load(tables)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     dropped = [key for key in given if key not in _Arguments.model_fields]
-    dropped += ["warmup_ratio"] * bool(own.warmup_steps and "warmup_ratio" in given)
+    if own.warmup_steps and "warmup_ratio" in given:
+        dropped.append("warmup_ratio")
     notes = [
         f"Converted from {path.name}, for {tables['cluster']['devices']} devices. The batch is for that many;",
         "`spmdplan convert --devices N` gives it for another number. To plan without them, set cluster.device.",
-        *["", "Dropped:"] * bool(dropped),
-        *(f"  {key} = {given[key]!r:.80}" for key in dropped),
     ]
+    if dropped:
+        notes += ["", "Dropped:", *(f"  {key} = {given[key]!r:.80}" for key in dropped)]
     heading = "".join(f"# {one_line(note)}".rstrip() + "\n" for note in notes)
     return f"{heading}\n{tomli_w.dumps(tables)}"
 
@@ -146,19 +148,21 @@ def _parallel(own: _Arguments, devices: int | None) -> dict[str, Any]:
     if devices % least:
         raise InputError(f"its degrees multiply to {least}, and --devices {devices} is no multiple of that")
     ways = devices // (tp * pp * cp)
-    fsdp = 1 if stage < 3 else own.sharding_parallel_degree if own.sharding_parallel_degree > 0 else ways
+    sharding_degree = own.sharding_parallel_degree if own.sharding_parallel_degree > 0 else ways
+    fsdp = sharding_degree if stage == 3 else 1
+    remat = "full" if own.recompute_granularity == "full" else "selective"
     return {
-        **{"dp": ways // fsdp, "fsdp": fsdp, "tp": tp, "cp": cp, "pp": pp, "zero": stage % 3},
+        **{"dp": ways // fsdp, "fsdp": fsdp, "tp": tp, "cp": cp, "pp": pp, "zero": 0 if stage == 3 else stage},
         "sequence_parallel": own.sequence_parallel,
         "microbatches": own.gradient_accumulation_steps,
-        "remat": "none" if not own.recompute else "full" if own.recompute_granularity == "full" else "selective",
+        "remat": remat if own.recompute else "none",
         "schedule": _SCHEDULES[own.pipeline_schedule_mode] if pp > 1 else None,
         "virtual_stages": max(own.virtual_pp_degree, 1) if pp > 1 else None,
     }
 
 
 def _path(input_dir: str | None) -> Any:
-    """One path, or weights and paths in turn."""
+    """PaddleNLP's `input_dir` holds one path, or weights and paths in turn."""
     words = (input_dir or "").split()
     if words and len(words) % 2 == 0 and all(re.fullmatch(r"\d*\.?\d+", word) for word in words[::2]):
         return [{"path": path, "weight": float(weight)} for weight, path in zip(words[::2], words[1::2])]

@@ -155,7 +155,7 @@ class Pins(_AxisPins):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Those of the pinned mesh axes, in mesh order."""
+        """The sizes of the pinned mesh axes, in mesh order."""
         return {axis: size for axis in MESH_AXES if (size := getattr(self, axis))}
 
     @model_validator(mode="after")

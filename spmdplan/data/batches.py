@@ -22,14 +22,15 @@ def window(stream: Stream, index: int, length: int, by_document: bool) -> Row:
     row = {"inputs": np.maximum(tokens[:-1], 0), "targets": tokens[1:]}
     if by_document:
         opens = np.zeros(length + 1, bool)
-        opens[: len(found)] = stream.opens_document(start, start + len(found)) if len(found) else False
+        if len(found):
+            opens[: len(found)] = stream.opens_document(start, start + len(found))
         row["targets"] = np.where(opens[1:], np.int32(UNCOUNTED), row["targets"])
         row["positions"] = positions_in_documents(opens[:-1])
     return row
 
 
 def positions_in_documents(opens: np.ndarray) -> np.ndarray:
-    """Each token's distance from the last that opens a document, or else from the row's start."""
+    """Each token's distance from the start of its document, or from the row's start if that is nearer."""
     places = np.arange(opens.shape[-1], dtype=np.int32)
     return places - np.maximum.accumulate(places * opens, axis=-1)
 

@@ -44,7 +44,7 @@ def pieces(path: Path, field: str | None, advance: Callable[[int], None]) -> Ite
 
 
 def cut(blocks: Iterable[str]) -> Iterator[Piece]:
-    """One document's text in pieces. An empty document has none."""
+    """Cuts one document's text into pieces. An empty document has no pieces."""
     rest = ""
     for block in blocks:
         rest += block
@@ -105,10 +105,10 @@ def _not_text(path: Path, character: str, line: int) -> InputError:
 def _is_json_lines(path: Path, first: str) -> bool:
     if re.search(r"\.(jsonl|ndjson|json)(\.gz)?$", path.name.lower()):
         return True
+    if not re.match(r'\s*\{\s*"', first):
+        return False
     try:
-        return bool(re.match(r'\s*\{\s*"', first)) and (
-            len(first) > MAX_RECORD or bool(json.loads(first, strict=False))
-        )
+        return len(first) > MAX_RECORD or bool(json.loads(first, strict=False))
     except (ValueError, RecursionError):
         return False
 
@@ -135,14 +135,16 @@ def _parquet(raw: Any, path: Path, field: str | None) -> Iterator[Piece]:
     import pyarrow  # slow to import
     from pyarrow import parquet
 
+    def empty_value(column_type: Any) -> Any:
+        if pyarrow.types.is_nested(column_type):
+            return []
+        return "" if "string" in str(column_type) else None
+
     try:
         file = parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
-        # A record of the same shape: lists and structures show that its only text may be no more than a label.
-        kinds: dict[str, Any] = {
-            own.name: [] if pyarrow.types.is_nested(own.type) else "" if "string" in str(own.type) else None
-            for own in file.schema_arrow
-        }
-        column = _field_of(kinds, field, str(path))
+        # The column is chosen as a JSON record's field is, from an empty record of the same shape.
+        example = {column.name: empty_value(column.type) for column in file.schema_arrow}
+        column = _field_of(example, field, str(path))
         rows = (
             row for batch in file.iter_batches(64, columns=[column], use_threads=False) for row in batch.to_pylist()
         )
@@ -165,7 +167,10 @@ def _documents(records: Iterable[tuple[int, Any]], path: Path, unit: str, field:
 
 
 def _field_of(record: Mapping[str, Any], field: str | None, where: str) -> str:
-    """The one asked for; else one with a usual name; else the only one that holds text."""
+    """The field that was asked for, or else one with a usual name, or else the only field that holds text.
+
+    Beside a list or a structure, a record's only text may be no more than a label, so it is not taken.
+    """
     if field is not None:
         if field not in record:
             raise InputError(f"{where} has no field {field!r}; {suggest(field, record) if record else 'it is empty'}")

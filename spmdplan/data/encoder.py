@@ -12,7 +12,7 @@ import numpy as np
 from spmdplan.data import megatron
 from spmdplan.data.cache import cache_folder
 from spmdplan.data.documents import Piece, cut, pieces
-from spmdplan.data.mapped import Documents, TokenFile
+from spmdplan.data.mapped import Documents, TokenFile, joint_name
 from spmdplan.data.text import builtin_corpus
 from spmdplan.data.tokenizer import Tokenizer
 from spmdplan.errors import InputError
@@ -20,7 +20,7 @@ from spmdplan.errors import InputError
 CACHE_FORMAT = 1
 _BATCH = 2**20  # characters that go to the tokenizer at once, and that it shares among the cores
 
-# Given a total of bytes, it opens a display, and gives the function that advances it.
+# Opens a progress display for a total of bytes, and yields the function that advances the display.
 Meter = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 
 
@@ -41,15 +41,15 @@ class Encoder:
         return megatron.read(*megatron.pair(prefix))
 
     def cached(self, sources: Sequence[Path]) -> TokenFile:
-        """A file that has been written to since gets an entry of its own, even if its size and date were kept."""
-        states = [(str(p.resolve()), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in sources]
+        """The tokens of these files, from the cache if they are there, and otherwise written to it."""
+        states = [_state_of(path) for path in sources]
         key = hashlib.sha256(json.dumps([self.tokenizer.digest, self.field, states]).encode()).hexdigest()
         prefix = cache_folder() / f"tokens-{CACHE_FORMAT}" / key[:32]
         try:
             file = megatron.read(*megatron.pair(prefix))
         except (OSError, InputError):
             file = self.write(sources, prefix)
-        return replace(file, name=str(sources[0]) + f" with {len(sources) - 1} more" * (len(sources) > 1))
+        return replace(file, name=joint_name([str(path) for path in sources]))
 
     def builtin(self) -> TokenFile:
         runs = list(self._encoded(piece for text in builtin_corpus() for piece in cut([text])))
@@ -59,12 +59,21 @@ class Encoder:
         )
 
     def _encoded(self, texts: Iterable[Piece]) -> Iterator[tuple[np.ndarray, bool]]:
-        opening, end, is_first = np.array(self.tokenizer.opening, np.int32), self.tokenizer.end, True
+        """The ids of each piece, and whether the piece ends its document."""
+        end, is_first = self.tokenizer.end, True
         for batch in _batched(texts):
             for ids, (_, is_last) in zip(self.tokenizer.encode([piece.text for piece in batch]), batch):
-                closing = [end] if is_last and end is not None and ids[-1:].tolist() != [end] else []
-                yield np.concatenate([opening if is_first else opening[:0], ids, np.array(closing, np.int32)]), is_last
+                needs_end = is_last and end is not None and ids[-1:].tolist() != [end]
+                opening = np.array(self.tokenizer.opening if is_first else [], np.int32)
+                closing = np.array([end] if needs_end else [], np.int32)
+                yield np.concatenate([opening, ids, closing]), is_last
                 is_first = is_last
+
+
+def _state_of(path: Path) -> tuple[str, int, int, int]:
+    """Any write to the file changes its `st_ctime`, even one that keeps its size and puts its date back."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _batched(texts: Iterable[Piece]) -> Iterator[list[Piece]]:

@@ -16,7 +16,7 @@ from spmdplan.errors import InputError, nearest_word
 
 _BARE_SUFFIXES = (".bin", ".u16")
 _GZIP_SUFFIXES = (".gz", ".gzip")
-_LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # the dtype for each magic number and version
 _LLM_C_HEADER = 1024
 _NUMPY = b"\x93NUMPY"
 # Read as text or as bare tokens, any of these would train on its own markup without a complaint.
@@ -67,7 +67,7 @@ def _indexed_by(path: Path) -> Path:
 
 
 def open_tokens(path: Path) -> TokenFile | None:
-    """None if the file is text."""
+    """Opens a file of token ids, or returns None if the file is text."""
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file")
@@ -78,7 +78,7 @@ def open_tokens(path: Path) -> TokenFile | None:
             return megatron.read(path, path.with_suffix(".idx"))
         if start.startswith(_NUMPY):
             return _numpy(path)
-        if len(start) >= 4 and struct.unpack_from("<i", start)[0] in dict(_LLM_C.keys()):
+        if any(start.startswith(struct.pack("<i", magic)) for magic, _ in _LLM_C):
             return _llm_c(path, start)
         if what := next((what for mark, what in _REFUSED_STARTS.items() if start.startswith(mark)), None):
             raise InputError(f"{path} is {what}; {_SUPPORTED}")
@@ -91,7 +91,7 @@ def open_tokens(path: Path) -> TokenFile | None:
 
 
 def _bare(path: Path, start: bytes) -> TokenFile:
-    """nanoGPT's uint16 tokens, with nothing to say that they are."""
+    """nanoGPT's uint16 tokens. They have no header, so the file is only checked for signs of another format."""
     size = path.stat().st_size
     if size % 2:
         raise InputError(f"{path} has an odd number of bytes, {size}, so it is cut short or not uint16 tokens")
@@ -115,11 +115,11 @@ def _llm_c(path: Path, start: bytes) -> TokenFile:
 
 
 def _numpy(path: Path) -> TokenFile:
-    """An array of ids. Older PaddleNLP keeps their documents beside it."""
+    """A NumPy array of ids. Older PaddleNLP keeps the lengths of the documents in a second file."""
     with path.open("rb") as file:
         try:
-            is_first = np.lib.format.read_magic(file) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+            is_version_1 = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
             shape, by_column, dtype = read(file)
         except ValueError:
             raise InputError(f"{path} is a NumPy file that is cut short or damaged") from None

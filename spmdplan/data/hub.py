@@ -11,7 +11,7 @@ from spmdplan.errors import InputError
 
 
 def is_local(source: str, folder: Path = Path()) -> bool:
-    """Whether it names a path, and not a model on the hub."""
+    """Whether `source` names a path, and not a model on the hub."""
     is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source) and not source.endswith(".json")
     return not is_name or os.path.exists(folder / source)
 
@@ -21,7 +21,7 @@ def hub_file(source: str, name: str) -> Path:
         if not (folder := Path(source).expanduser()).is_dir():
             raise InputError(f"{source} is not a folder")
         if not (folder / name).is_file():
-            advice = "; it is a run, so `spmdplan export` it first" * (folder / "checkpoints").is_dir()
+            advice = "; it is a run, so `spmdplan export` it first" if (folder / "checkpoints").is_dir() else ""
             raise InputError(f"{source} has no {name}{advice}")
         return folder / name
     from huggingface_hub import errors, hf_hub_download  # slow to import
@@ -34,7 +34,7 @@ def hub_file(source: str, name: str) -> Path:
 
 
 def optional_file(source: str, name: str) -> Path | None:
-    """Offline or behind a mirror, a file that a model lacks looks like any other failure."""
+    """None on any failure, since offline or behind a mirror a missing file looks like any other failure."""
     try:
         return hub_file(source, name)
     except InputError:

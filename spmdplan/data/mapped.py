@@ -2,7 +2,7 @@
 
 import bisect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from spmdplan.errors import InputError
 
 _OPEN_FILES = 64  # each map holds a descriptor, and a data set may have more files than a process may open
-_STAMPED = 2048
+_STAMPED = 2048  # bytes at each end of a file, by which a change is noticed
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Mapped:
         return self.view()[index].copy()  # a view would keep the file open
 
     def view(self) -> np.ndarray:
-        """The file is looked at first: it may be another by now, and reading past a map's end kills the process."""
+        """Checks first that the file has not changed, since reading past the end of a map kills the process."""
         if not self.length:
             return np.zeros(0, self.dtype)
         if _stamp_of(whole := self._whole()) != self._stamp:
@@ -61,17 +61,17 @@ def require_size(path: Path, described: int, optional: int = 0) -> None:
 
 
 def _stamp_of(whole: np.ndarray) -> tuple[int, bytes]:
-    """Its size and both its ends. Its date would not do, since people touch files to keep them from being purged."""
+    """A file's size and both its ends. A date would not do, since people touch files to save them from a purge."""
     return len(whole), whole[:_STAMPED].tobytes() + whole[-_STAMPED:].tobytes()
 
 
 @dataclass(frozen=True)
 class Documents:
     count: int
-    look_up: Callable[[], Callable[[int], int]]  # opens the index, and gives a function to a document's first token
+    look_up: Callable[[], Callable[[int], int]]  # opens the index; its result maps a document to its first token
 
     def starts(self, start: int, stop: int) -> list[int]:
-        """Those in a range of tokens, found without reading the rest of the index."""
+        """Where documents start in a range of tokens. The rest of the index is not read."""
         start_of = self.look_up()
         first, last = (bisect.bisect_left(range(self.count), edge, key=start_of) for edge in (start, stop))
         return [start_of(index) for index in range(first, last)]
@@ -82,3 +82,8 @@ class TokenFile:
     name: str
     ids: Mapped | np.ndarray
     documents: Documents | None = None  # None where the format does not record them
+
+
+def joint_name(names: Sequence[str]) -> str:
+    """What a message calls several files that are read as one."""
+    return names[0] if len(names) == 1 else f"{names[0]} with {len(names) - 1} more"

@@ -34,7 +34,8 @@ def read(tokens: Path, index: Path) -> TokenFile:
     _, version, code, sequences, boundaries = _HEADER.unpack(header)
     if version != 1 or code not in _TYPES:
         raise InputError(f"{index} has version {version} and type {code}; only version 1 with whole numbers is read")
-    require_size(index, _HEADER.size + 12 * sequences + 8 * boundaries, sequences)  # some end with each one's mode
+    # Some indexes end with one more byte for each sequence, its mode.
+    require_size(index, _HEADER.size + 12 * sequences + 8 * boundaries, optional=sequences)
 
     width = np.dtype(_TYPES[code]).itemsize
     lengths = Mapped(index, "<i4", _HEADER.size, sequences)
@@ -53,8 +54,13 @@ def read(tokens: Path, index: Path) -> TokenFile:
         )
 
     def look_up() -> Callable[[int], int]:
-        place, first = offsets.view(), firsts.view()
-        return lambda document: (int(place[at]) if (at := first[document]) < sequences else described) // width
+        byte_offsets, first_sequences = offsets.view(), firsts.view()
+
+        def first_token(document: int) -> int:
+            sequence = first_sequences[document]
+            return (int(byte_offsets[sequence]) if sequence < sequences else described) // width
+
+        return first_token
 
     return TokenFile(str(tokens), Mapped(tokens, _TYPES[code], 0, described // width), Documents(boundaries, look_up))
 
@@ -62,7 +68,8 @@ def read(tokens: Path, index: Path) -> TokenFile:
 def write(prefix: Path, pieces: Iterable[tuple[np.ndarray, bool]], vocab: int) -> None:
     """Takes runs of ids, each with whether it ends a document. The pair appears whole or not at all."""
     code = 8 if vocab <= 2**16 else 4
-    width, drafts = np.dtype(_TYPES[code]).itemsize, pair(prefix.with_name(f".{prefix.name}.{uuid.uuid4().hex}"))
+    width = np.dtype(_TYPES[code]).itemsize
+    drafts = pair(prefix.with_name(f".{prefix.name}.{uuid.uuid4().hex}"))
     try:
         with (
             drafts[0].open("wb") as tokens,

@@ -1,6 +1,7 @@
 """Which window is the nth that a run takes. It is a pure function, and resumed runs rely on it never changing."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -10,7 +11,7 @@ _ROUNDS = 6
 def shuffled(index: int, count: int, key: str) -> int:
     """A permutation of `range(count)` that is never held: a Feistel network, repeated until it lands in the range.
 
-    Grain 0.2's own is not a permutation where the count is one more than a large power of four.
+    Grain 0.2's shuffle is not a permutation where the count is one more than a large power of four.
     """
     bits = max(((count - 1).bit_length() + 1) // 2, 2)
     while True:
@@ -23,7 +24,7 @@ def shuffled(index: int, count: int, key: str) -> int:
 
 
 class Mixture:
-    """Each source in turn takes its exact share of the rows that those before it leave."""
+    """Deals rows to sources. Each source in turn takes its exact share of the rows that earlier sources leave."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
@@ -32,8 +33,8 @@ class Mixture:
     def source_of(self, row: int) -> tuple[int, int]:
         """A row's source, and how many rows that source has given before."""
         for source, share in enumerate(self._shares):
-            taken, then = (-(-n * share.numerator // share.denominator) for n in (row, row + 1))
-            if then > taken:
+            taken = math.ceil(row * share)
+            if math.ceil((row + 1) * share) > taken:
                 return source, taken
             row -= taken
         raise AssertionError("the last source takes all that is left")

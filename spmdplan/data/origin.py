@@ -13,7 +13,7 @@ FORMAT = 1
 @dataclass(frozen=True)
 class Origin:
     tokenizer: str  # as it was named
-    vocabulary: str  # its `Tokenizer.vocabulary`
+    vocabulary: str  # that tokenizer's `vocabulary` hash
     size_bytes: int  # of the tokens; a note that has outlived them is ignored
 
     def write(self, tokens: Path) -> None:
@@ -21,7 +21,7 @@ class Origin:
 
 
 def note_of(tokens: Path) -> Path:
-    """Hidden, so that no glob takes it for data."""
+    """The note's path. The file is hidden, so that no glob takes it for data."""
     return tokens.with_name(f".{tokens.name}.origin.json")
 
 

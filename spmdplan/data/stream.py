@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from spmdplan.data.mapped import TokenFile
+from spmdplan.data.mapped import TokenFile, joint_name
 from spmdplan.errors import InputError
 
 CHECKED_PREFIX = 2**20  # ids that are checked before the first step, shared out among the files
@@ -19,7 +19,7 @@ class Stream:
     def __init__(self, files: Sequence[TokenFile], vocab: int, end_id: int | None = None) -> None:
         """`end_id` ends the documents of a file that has no index."""
         self.files, self._vocab, self._end_id = files, vocab, end_id
-        self.name = files[0].name + f" with {len(files) - 1} more" * (len(files) > 1)
+        self.name = joint_name([file.name for file in files])
         self._edges = [0, *itertools.accumulate(len(file.ids) for file in files)]
         self._first, self._length = 0, self._edges[-1]
         for file in files:
@@ -38,7 +38,7 @@ class Stream:
         return np.concatenate([np.zeros(0, np.int32), *runs], dtype=np.int32, casting="unsafe")
 
     def opens_document(self, start: int, stop: int) -> np.ndarray:
-        """For each token, whether it is the first of a document. A file's first always is."""
+        """For each token, whether it is the first of a document. A file's first token always is."""
         runs = []
         for file, first, last in self._spans(start, stop):
             opens = np.zeros(last - first, bool)
@@ -51,7 +51,7 @@ class Stream:
         return np.concatenate(runs)
 
     def fingerprint(self, with_documents: bool) -> str:
-        """Of the tokens, wherever they are kept: all of a stream up to a million, and samples of a longer one."""
+        """The length and a hash of the tokens: all of them up to a million, and evenly spaced samples of more."""
         digest = hashlib.sha256()
         stride = max((len(self) - _SAMPLE) // (_SAMPLES - 1), _SAMPLE)
         for start in sorted({*range(0, len(self), stride), max(len(self) - _SAMPLE, 0)}):
@@ -62,6 +62,7 @@ class Stream:
         return f"{len(self):,} tokens, {digest.hexdigest()[:16]}"
 
     def _spans(self, start: int, stop: int) -> Iterator[tuple[TokenFile, int, int]]:
+        """Each file that a range of the stream touches, with the range inside that file."""
         start, stop = self._first + start, self._first + min(stop, len(self))
         while start < stop:
             at = bisect.bisect_right(self._edges, start) - 1

@@ -22,15 +22,15 @@ _USUAL_ENDS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
 
 class Tokenizer(ABC):
     size: int
-    digest: str  # of all that decides the ids
-    vocabulary: str  # a digest of what each id means
+    digest: str  # a hash of all that decides the ids
+    vocabulary: str  # a hash of what each id means
     opening: Sequence[int] = ()  # what comes before each document
-    end: int | None = None  # the id that follows each
-    begin: int | None = None  # the id that it calls bos, whether or not documents open with it
+    end: int | None = None  # the id that follows each document
+    begin: int | None = None  # the id of `bos_token`, whether or not documents open with it
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[np.ndarray]:
-        """With no opening and no end."""
+        """The ids of each text, without `opening` and `end`."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -50,7 +50,7 @@ class _Bytes(Tokenizer):
         return bytes(ids).decode(errors="replace")
 
     def save(self, folder: Path) -> None:
-        """It has no files."""
+        """Bytes need no files."""
 
 
 class _Trained(Tokenizer):
@@ -62,7 +62,7 @@ class _Trained(Tokenizer):
             self._model = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{main} is not a tokenizer.json: {error}") from None
-        # A saved tokenizer may carry both, and would cut every document short without a word.
+        # A saved tokenizer may have truncation or padding turned on, which would silently change every document.
         self._model.no_truncation()
         self._model.no_padding()
         self._text, self._settings = text, {name: read_json(path) for name, path in settings.items()}
@@ -74,10 +74,12 @@ class _Trained(Tokenizer):
 
         self.begin, self.end = self._special("bos_token"), self._special("eos_token", *_USUAL_ENDS)
         probe = self._model.encode("a")
-        self.opening = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
+        first_ordinary = [*probe.special_tokens_mask, 0].index(0)
+        self.opening = probe.ids[:first_ordinary]
         self.digest = hashlib.sha256(f"{self.end} {text}".encode()).hexdigest()
 
     def _special(self, key: str, *usual: str) -> int | None:
+        """The id of the token that the settings give under `key`, or else of the first usual token that exists."""
         declared = (settings.get(key) for settings in self._settings.values())
         names = [name.get("content") if isinstance(name, dict) else name for name in declared]
         ids = (self._model.token_to_id(name) for name in (*names, *usual) if isinstance(name, str))
@@ -95,7 +97,8 @@ class _Trained(Tokenizer):
         if self._template:
             (folder / _TEMPLATE).write_text(self._template, encoding="utf-8")
         plain: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
-        plain |= {} if self.end is None else {"eos_token": self._model.id_to_token(self.end)}
+        if self.end is not None:
+            plain["eos_token"] = self._model.id_to_token(self.end)
         for name, settings in ({_SETTINGS[0]: plain} | self._settings).items():
             (folder / name).write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
@@ -106,7 +109,8 @@ def open_tokenizer(source: str) -> Tokenizer:
         return _Bytes()
     path = Path(source).expanduser()
     if path.is_file():
-        main, home = path, str(path.absolute().parent) if path.name == _MAIN else None
+        main = path
+        home = str(path.absolute().parent) if path.name == _MAIN else None
     elif is_local(source) and not path.is_dir():
         raise InputError(f"the tokenizer {source} does not exist")
     else:

@@ -33,7 +33,7 @@ _INHERITED = ("orders_collectives", "clock_ghz", "compiler_options")
 
 
 class Chip(NamedTuple):
-    """What decides which kernels a device runs. One that runs only the plain ones counts as a CPU."""
+    """What decides which kernels a device runs. A device with only the plain kernels counts as a CPU."""
 
     platform: str
     architecture: str | None = None
@@ -132,14 +132,16 @@ def find_hardware(device: str) -> Hardware:
 
 
 def _completed(hardware: Hardware) -> Hardware:
-    """Ours of the same architecture or kind gives what the file leaves out. For any other GPU, our oldest does."""
+    """Fills in keys that a user's file leaves out, from our file of the same architecture or kind, or the A100's."""
     known = known_hardware()
     alike = [own for own in known.values() if hardware.architecture and own.architecture == hardware.architecture]
     alike += filter(None, map(recognise, hardware.device_kinds))
-    if (source := next(iter(alike), known["a100"] if hardware.platform == "gpu" else None)) is None:
+    if hardware.platform == "gpu":
+        alike.append(known["a100"])
+    if not alike:
         return hardware
     missing = (key for key in _INHERITED if key not in hardware.model_fields_set)
-    return hardware.model_copy(update={key: getattr(source, key) for key in missing})
+    return hardware.model_copy(update={key: getattr(alike[0], key) for key in missing})
 
 
 def is_hardware_file(path: Path) -> bool:

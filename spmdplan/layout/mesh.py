@@ -45,7 +45,7 @@ def cpu_devices(count: int) -> list[Device]:
 
 
 def first_devices(visible: Sequence[Device], count: int | None) -> list[Device]:
-    """The first `count`, or all. Each process gives an equal share."""
+    """The first `count` devices, or all of them. Each process gives an equal share."""
     hosts = defaultdict(list)
     for device in visible:
         hosts[device.process_index].append(device)
@@ -58,13 +58,13 @@ def first_devices(visible: Sequence[Device], count: int | None) -> list[Device]:
 
 
 def request_cpu_devices(count: int) -> None:
-    """Asks for at least this many, and never for fewer than the user has."""
+    """Asks for at least this many CPU devices, and never for fewer than the user has."""
     flagged = re.findall(r"xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     _set_cpu_devices(max(count, jax.config.jax_num_cpu_devices, *map(int, flagged)))  # type: ignore[attr-defined]
 
 
 def _set_cpu_devices(count: int) -> bool:
-    """False if the backend has started, and it is too late."""
+    """Returns False if the backend has started, after which the count cannot change."""
     try:
         jax.config.update("jax_num_cpu_devices", count)
     except RuntimeError:

@@ -9,7 +9,7 @@ from spmdplan.data.cache import cache_folder
 
 
 def use_compilation_cache() -> None:
-    """Keeps to JAX's own setting if the user has made one. A home that cannot be written to means no cache."""
+    """Turns the cache on, unless the user has chosen a folder for it, or the home folder cannot be written to."""
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         # Only the first process would find its program there, and beside a freshly compiled one it deadlocks.
         jax.config.update("jax_enable_compilation_cache", False)

@@ -88,7 +88,7 @@ def is_first() -> bool:
 
 
 def gathered(own: np.ndarray) -> jax.Array:
-    """Every host's array, stacked, on every host. It is queued like any other work, and does not wait."""
+    """Every host's array, stacked, on every host. The gather is queued like other work, so the call returns at once."""
     mesh, gather = _one_device_each()
     piece = jax.device_put(own[None], mesh.local_devices[0])
     whole = (mesh.size, *own.shape)
@@ -97,7 +97,7 @@ def gathered(own: np.ndarray) -> jax.Array:
 
 def exchanged(message: Any) -> list[Any]:
     """Every host's message, which must be short JSON."""
-    if not jax.distributed.is_initialized():  # which, unlike counting the processes, starts no backend
+    if not jax.distributed.is_initialized():  # counting the processes would start a backend
         return [message]
     text = json.dumps(message).encode().ljust(_MESSAGE_BYTES)
     assert len(text) == _MESSAGE_BYTES
@@ -105,7 +105,7 @@ def exchanged(message: Any) -> list[Any]:
 
 
 def together(work: Callable[[], T]) -> T:
-    """Runs it on each host. If it fails on any, it fails on all, with that cause."""
+    """Runs `work` on each host. If it fails on any host, every host raises an error with that cause."""
     try:
         result = work()
     except SpmdplanError as error:
@@ -128,7 +128,7 @@ def on_first(work: Callable[[], object]) -> None:
 
 
 def patiently(work: Callable[[], T]) -> T:
-    """`together`, for work such as tokenizing, after which a host may wait longer than a collective allows."""
+    """Like `together`, for slow work such as tokenizing, where a host may wait longer than a collective allows."""
 
     def then_meet() -> T:
         try:
@@ -162,7 +162,7 @@ def watching() -> Iterator[None]:
 
 
 def leave(code: int, at_once: bool) -> None:
-    """JAX's exit waits for every host, and after an error on this one alone the others never come."""
+    """Forces this process to end. JAX's own exit waits for every host, and after an error here they never come."""
     if jax.distributed.is_initialized():
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -186,7 +186,7 @@ def require_same(settings: Mapping[str, Any]) -> None:
 
 
 def own_rows(rows: jax.ShapeDtypeStruct) -> list[int]:
-    """Those that this host's devices hold."""
+    """The rows of a batch that this host's devices hold."""
     parts = rows.sharding.addressable_devices_indices_map(rows.shape).values()
     return sorted({row for index in parts for row in range(rows.shape[0])[index[0]]})
 
@@ -194,7 +194,8 @@ def own_rows(rows: jax.ShapeDtypeStruct) -> list[int]:
 def from_own_rows(values: np.ndarray, own: Sequence[int], whole: jax.ShapeDtypeStruct) -> jax.Array:
     def piece(index: Any) -> np.ndarray:
         wanted = range(whole.shape[0])[index[0]]
-        return values[(start := own.index(wanted[0])) : start + len(wanted)]
+        start = own.index(wanted[0])
+        return values[start : start + len(wanted)]
 
     return jax.make_array_from_callback(whole.shape, whole.sharding, piece)
 

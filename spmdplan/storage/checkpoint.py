@@ -36,32 +36,34 @@ class Entry(NamedTuple):
 class Writer:
     """Copies arrays to the host, and writes them while training goes on.
 
-    A folder gets its name only once it is whole, and has been opened again as a reader would open it.
+    A checkpoint gets its final name only once it is whole and a `Reader` has opened each of its arrays.
     """
 
     def __init__(self) -> None:
         self._path: Path | None = None  # of the save that is under way
-        self._parent: PlainFolder | None = None  # through which Orbax writes it
+        self._parent: PlainFolder | None = None  # the folder in which Orbax writes that save
 
     @cached_property
-    def _orbax(self) -> Any:
+    def _checkpointer(self) -> Any:
         import orbax.checkpoint as ocp  # slow to import
 
-        _hush_repeats()
-        first_replica = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)  # which the checksums are of
+        _silence_repeated_errors()
+        # The checksums are those of each array's first replica, so only that replica may be written.
+        first_replica = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
         registry = ocp.type_handlers.create_type_handler_registry((jax.Array, first_replica))
         handler = ocp.PyTreeCheckpointHandler(
             use_ocdbt=True, use_zarr3=False, use_compression=False, type_handler_registry=registry
         )
         options = ocp.options.AsyncOptions(timeout_secs=3600, post_finalization_callback=self._reopen)
-        # By default the description is written in a thread of its own, and `_reopen` may come before it.
+        # By default the description is written in a thread of its own, and `_reopen` might not find it yet.
         metadata = ocp.metadata.metadata_store(enable_write=True, blocking_write=True)
-        return ocp, ocp.AsyncCheckpointer(handler, async_options=options, checkpoint_metadata_store=metadata)
+        return ocp.AsyncCheckpointer(handler, async_options=options, checkpoint_metadata_store=metadata)
 
     def start(self, path: Path, entries: Mapping[str, Entry], about: Mapping[str, Any]) -> None:
-        """The path's last name must be plain, as a step's is. Those above it may be anything."""
+        """Starts a save. The last part of `path` must be a plain name; the folders above may have any names."""
+        import orbax.checkpoint as ocp
+
         self.wait()
-        ocp, checkpointer = self._orbax
         arrays = {name: entry.array for name, entry in entries.items()}
         chunks = {
             name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) if entry.is_stacked else ())
@@ -77,26 +79,26 @@ class Writer:
         with self._reporting():
             path.parent.mkdir(parents=True, exist_ok=True)
             self._parent = PlainFolder(path.parent)
-            checkpointer.save(
+            self._checkpointer.save(
                 self._parent.path / path.name, args=ocp.args.PyTreeSave(arrays, chunks), custom_metadata=description
             )
 
     def _reopen(self) -> None:
-        """Orbax calls it on the first host, when all have written and before the draft is renamed."""
+        """Orbax calls this on the first host, after all hosts have written and before the draft is renamed."""
         assert self._path is not None
         Reader(self._path.with_name(self._path.name + DRAFT), "it could not be opened again").require_whole()
 
     def is_done(self) -> bool:
-        """Does not wait, and raises if the save has failed."""
+        """Whether the last save has ended. This does not wait, and raises if the save has failed."""
         if self._path is not None:
             with self._reporting():
-                self._orbax[1].check_for_errors()
+                self._checkpointer.check_for_errors()
         return self._path is None or self._path.exists()
 
     def wait(self) -> None:
         if self._path is not None:
             with self._reporting():
-                self._orbax[1].wait_until_finished()
+                self._checkpointer.wait_until_finished()
             self._path = self._parent = None
 
     @contextmanager
@@ -116,8 +118,8 @@ class Writer:
 
 
 @cache
-def _hush_repeats() -> None:
-    """When a save fails, Orbax raises that once. It also logs it, and each write that was under way prints it."""
+def _silence_repeated_errors() -> None:
+    """Orbax raises a failed save's error, which we report. It would also log the error, and print it for each write."""
     usual = sys.unraisablehook
 
     def hook(event: Any) -> None:
@@ -139,9 +141,9 @@ def save_over(path: Path, entries: Mapping[str, Entry], about: Mapping[str, Any]
     def prepare() -> None:
         if path.exists() and not _is_ours(path) and (not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{path} exists and is not a checkpoint that spmdplan can open; give another name")
-        if hosts.is_first() and path.exists():
-            shutil.rmtree(old, ignore_errors=True)
         if hosts.is_first():
+            if path.exists():  # otherwise `old` may be the only whole checkpoint that a crash has left
+                shutil.rmtree(old, ignore_errors=True)
             shutil.rmtree(staging, ignore_errors=True)
 
     @_naming_failures(path)
@@ -150,7 +152,7 @@ def save_over(path: Path, entries: Mapping[str, Entry], about: Mapping[str, Any]
             path.rename(old)
         new.rename(path)
         shutil.rmtree(staging, ignore_errors=True)
-        for entry in old.iterdir() if old.exists() else ():  # what the user has put there
+        for entry in old.iterdir() if old.exists() else ():  # keeps the user's own files
             if not (path / entry.name).exists() and not entry.name.startswith("ocdbt."):
                 entry.rename(path / entry.name)
         shutil.rmtree(old, ignore_errors=True)
@@ -191,7 +193,8 @@ class Reader:
     def __init__(self, path: Path, remedy: str = "restore an earlier one") -> None:
         self.path, self._remedy = path, remedy
         if not (path / _METADATA).is_file():
-            raise InputError(f"{path} is not a checkpoint" + (f"; {remedy}" if path.name.isdigit() else ""))
+            is_step_of_run = path.name.isdigit()
+            raise InputError(f"{path} is not a checkpoint" + (f"; {remedy}" if is_step_of_run else ""))
         try:
             self.about: dict[str, Any] = json.loads((path / _METADATA).read_bytes())["custom_metadata"]
             sums = self.about.pop("checksums", None)
@@ -213,8 +216,9 @@ class Reader:
         with self._opened(name) as stored:
             x = (stored if layer is None else stored[layer]).read().result()
         if sums := self._checksums.get(name):
-            layers = x if layer is None and len(sums) > 1 else [x]
-            self._require_match(name, list(map(checksums.on_host, layers)), sums if layer is None else [sums[layer]])
+            is_whole_stack = layer is None and len(sums) > 1
+            found = [checksums.on_host(part) for part in (x if is_whole_stack else [x])]
+            self._require_match(name, found, sums if layer is None else [sums[layer]])
         return x
 
     def sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -225,11 +229,11 @@ class Reader:
                 raise InputError(f"{name} is {found} in {self.path}, and {wanted} here")
             x = self._store.restore(name, like)
         if sums := self._checksums.get(name):
-            self._require_match(name, checksums.on_devices(x, len(sums) > 1), sums)
+            self._require_match(name, checksums.on_devices(x, by_layer=len(sums) > 1), sums)
         return x
 
     def require_whole(self) -> None:
-        """Every array must open, with all its chunks listed. None is read."""
+        """Checks that every array opens and has all its chunks. No array's values are read."""
         for name in self.about["arrays"]:
             with self._opened(name) as stored:
                 if not stored.storage_statistics(query_fully_stored=True).result().fully_stored:

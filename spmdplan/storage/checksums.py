@@ -1,6 +1,6 @@
 """Checksums of a checkpoint's arrays and description. docs/runs.md gives the formula.
 
-An array's is a sum over its entries, so each device works out that of its own piece, and no layout shows in it.
+An array's checksum is a sum over its entries. Each device sums its own piece, and the total is the same in any layout.
 """
 
 import json
@@ -20,14 +20,15 @@ _BLOCK_WORDS = 2**16  # on the host, so that the temporaries stay in the cache
 
 
 def on_devices(x: jax.Array, by_layer: bool) -> list[int]:
-    """One for the array, or one for each entry of its first dimension. Every host must call it."""
+    """One checksum for the array, or with `by_layer` one for each layer. Every host must make this call."""
     mesh = x.sharding.mesh if isinstance(x.sharding, NamedSharding) and x.sharding.mesh.size > 1 else None
     return _of_first_replica(x, by_layer, mesh).tolist()
 
 
 def on_host(x: np.ndarray) -> int:
     x = np.ascontiguousarray(x, np.float32 if x.itemsize == 1 else None)
-    words, total = x.reshape(-1).view(np.uint16 if x.itemsize == 2 else np.uint32), 0
+    words = x.reshape(-1).view(np.uint16 if x.itemsize == 2 else np.uint32)
+    total = 0
     for start in range(0, len(words), _BLOCK_WORDS):
         block = words[start : start + _BLOCK_WORDS]
         places = np.arange(len(block), dtype=np.uint32) + np.uint32(start % 2**32)
@@ -41,7 +42,7 @@ def of_description(about: Mapping[str, Any]) -> int:
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _of_first_replica(x: jax.Array, by_layer: bool, mesh: Mesh | None) -> jax.Array:
-    """That is the one that is saved. On a GPU, replicas that each do the same work may come to differ in a last bit."""
+    """The checksums of the replica that is saved. On a GPU, replicas may come to differ in their last bits."""
     if mesh is None:
         return _sums(x, by_layer)
 
@@ -58,7 +59,8 @@ def _sums(x: jax.Array, by_layer: bool) -> jax.Array:
         x = jnp.stack([x.real, x.imag], -1)
     x = x.astype(jnp.float32) if x.itemsize == 1 else x
     words = jax.lax.bitcast_convert_type(x, jnp.uint16 if x.itemsize == 2 else jnp.uint32).astype(jnp.uint32)
-    axes, places = range(by_layer, words.ndim), jnp.uint32(0)
+    axes = range(1 if by_layer else 0, words.ndim)
+    places = jnp.uint32(0)
     for axis in axes:
         stride = np.uint32(math.prod(words.shape[axis + 1 :]) % 2**32)
         places += stride * jax.lax.broadcasted_iota(jnp.uint32, words.shape, axis)

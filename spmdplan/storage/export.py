@@ -31,27 +31,21 @@ class _Entry(NamedTuple):
     tensor: HubTensor
     layer: int | None  # of the stored stack
     shape: Shape
-    size: int
+    size_bytes: int
 
 
 def export(config: Config, reader: Reader, tokenizer: Tokenizer | None, dest: Path, dtype: str) -> None:
-    """Nothing appears in `dest` unless all of it has been written."""
+    """No file appears in `dest` until every file has been written."""
     model = config.model
     if model.build.hub is None:
         raise InputError(f"model.family = {model.family!r} does not say how Hugging Face stores it")
     parameters = [name.removeprefix(PARAMS) for name in reader.about["arrays"] if name.startswith(PARAMS)]
     tensors = hub_tensors(model, parameters)
-    settings = model.build.hub.config(model.sizes, config.data.seq_len)
-    settings |= {"model_type": model.build.hub.model_type, "dtype": dtype, "torch_dtype": dtype}
-    settings |= {"bos_token_id": tokenizer and tokenizer.begin, "eos_token_id": tokenizer and tokenizer.end}
-    kept = dict((reader.about["pretrained"] or {}).get("kept", {}))
-    if length := kept.get("max_position_embeddings"):
-        kept["max_position_embeddings"] = max(length, config.data.seq_len)
-    settings |= kept
+    settings = _settings(config, reader, tokenizer, dtype)
     try:
         if os.path.lexists(dest) and (not dest.is_dir() or any(dest.iterdir())):
             raise InputError(f"{dest} exists and is not an empty folder; give another name")
-        # An empty folder that is already there is filled and not replaced, since it may be a volume or a shell's.
+        # An empty folder that is already there is filled and not replaced, since it may be mounted, or in use.
         draft = (dest if dest.exists() else dest.parent) / f".export-{uuid.uuid4().hex}"
         draft.mkdir(parents=True)
         try:
@@ -60,7 +54,7 @@ def export(config: Config, reader: Reader, tokenizer: Tokenizer | None, dest: Pa
             if tokenizer:
                 tokenizer.save(draft)
             if dest.exists():
-                for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+                for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):  # config.json last
                     path.rename(dest / path.name)
             else:
                 draft.rename(dest)
@@ -70,6 +64,18 @@ def export(config: Config, reader: Reader, tokenizer: Tokenizer | None, dest: Pa
         raise InputError(f"cannot write {dest}: {error.strerror}") from None
 
 
+def _settings(config: Config, reader: Reader, tokenizer: Tokenizer | None, dtype: str) -> dict[str, Any]:
+    """The entries of config.json. A fine-tuned model keeps some from the model that it started from."""
+    hub = config.model.build.hub
+    settings = hub.config(config.model.sizes, config.data.seq_len)
+    settings |= {"model_type": hub.model_type, "dtype": dtype, "torch_dtype": dtype}
+    settings |= {"bos_token_id": tokenizer and tokenizer.begin, "eos_token_id": tokenizer and tokenizer.end}
+    kept = dict((reader.about["pretrained"] or {}).get("kept", {}))
+    if length := kept.get("max_position_embeddings"):
+        kept["max_position_embeddings"] = max(length, config.data.seq_len)
+    return settings | kept
+
+
 def _write_weights(tensors: Sequence[HubTensor], reader: Reader, folder: Path, dtype: str) -> None:
     shapes = {path: reader.shape(PARAMS + path) for tensor in tensors for path in tensor.paths}
     files: list[list[_Entry]] = [[]]
@@ -77,25 +83,26 @@ def _write_weights(tensors: Sequence[HubTensor], reader: Reader, folder: Path, d
         shape = tensor.shape(shapes)
         size = math.prod(shape) * jnp.dtype(dtype).itemsize
         for layer, name in enumerate(tensor.names(shapes)):
-            if files[-1] and sum(entry.size for entry in files[-1]) + size > FILE_BYTES:
+            if files[-1] and sum(entry.size_bytes for entry in files[-1]) + size > FILE_BYTES:
                 files.append([])
             files[-1].append(_Entry(name, tensor, layer if tensor.is_stacked else None, shape, size))
-    homes: dict[str, str] = {}
+    file_of: dict[str, str] = {}
     for number, entries in enumerate(files, 1):
         name = SINGLE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         _write_file(folder / name, entries, reader, dtype)
-        homes |= {entry.name: name for entry in entries}
-    total = sum(entry.size for entries in files for entry in entries)
-    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})
+        file_of |= {entry.name: name for entry in entries}
+    total = sum(entry.size_bytes for entries in files for entry in entries)
+    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": file_of})
 
 
 def _write_file(path: Path, entries: Sequence[_Entry], reader: Reader, dtype: str) -> None:
-    """The safetensors library writes a file only from all its tensors at once."""
+    """Writes the format directly, because the safetensors library needs all of a file's tensors in memory at once."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
     for entry in entries:
-        header[entry.name] = {"dtype": _CODES[dtype], "shape": entry.shape, "data_offsets": [start, start + entry.size]}
-        start += entry.size
+        end = start + entry.size_bytes
+        header[entry.name] = {"dtype": _CODES[dtype], "shape": entry.shape, "data_offsets": [start, end]}
+        start = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

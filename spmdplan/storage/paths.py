@@ -93,7 +93,7 @@ class Store:
 
 
 def cause_of(error: ValueError) -> str:
-    """TensorStore's status, and the file inside the checkpoint if it names one. Its paths may be temporary links."""
+    """TensorStore's status, and the file that it blames. Its full paths are left out, as they may be temporary."""
     if not (status := re.match(r"([A-Z_]+): ", str(error))):
         return str(error)
     file = re.search(r'/((ocdbt\.process_\d+/)?(d/\w+|manifest\.ocdbt))"', str(error))
@@ -102,7 +102,10 @@ def cause_of(error: ValueError) -> str:
 
 
 def _host_stores(checkpoint: Path) -> list[Path]:
-    """Of a checkpoint with no manifest. A backslash once sent them to where a slash in its place would lead."""
+    """The hosts' stores of a checkpoint that has no manifest.
+
+    If an earlier release saved under a path with a backslash, the stores lie where a slash in its place would lead.
+    """
     astray = os.path.abspath(checkpoint).replace("\\", "/")
     elsewhere = [Path(astray + DRAFT), Path(astray + NEW + DRAFT)] if astray != str(checkpoint.absolute()) else []
     for folder in (checkpoint, *elsewhere):

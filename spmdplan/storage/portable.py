@@ -1,4 +1,4 @@
-"""The state in a form that no layout shows in: unpadded, and with its layers in the model's order."""
+"""The state in a form that is the same under every layout: unpadded, and with its layers in the model's order."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ from spmdplan.storage.checkpoint import Entry, Reader
 PARAMS = "params."
 _SCALARS = ("step", "key", "loss_scale", "steady_steps")  # the stored names of the state's last fields
 
-# From an array's name, and its portable shape and sharding, to the array.
+# Reads an array, given its name and its unpadded shape and sharding.
 Source = Callable[[str, jax.ShapeDtypeStruct], jax.Array]
 
 
@@ -60,9 +60,11 @@ class Portable:
             target = self._plain[path].sharding if path and self._storage.is_rearranged(path) else None
             if target:
                 x = jax.jit(self._storage.to_model, static_argnums=0, out_shardings=target)(path, x)
-            x, is_stacked = jax.random.key_data(x) if is_key(x) else x, bool(path and self._storage.is_stacked(path))
+            if is_key(x):
+                x = jax.random.key_data(x)
+            is_stacked = bool(path and self._storage.is_stacked(path))
             sums = checksums.on_devices(x, is_stacked)
-            if target and target.mesh.devices.flat[0].platform != "cpu":  # so that they never hold the state twice
+            if target and target.mesh.devices.flat[0].platform != "cpu":  # so no device holds the state twice
                 x = jax.device_put(x, target.with_memory_kind("pinned_host")).block_until_ready()
             entries[name] = Entry(x, is_stacked, sums)
         return entries

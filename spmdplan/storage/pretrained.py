@@ -36,7 +36,7 @@ def hub_tensors(model: Model, paths: Iterable[str]) -> list[HubTensor]:
 
 
 class Pretrained:
-    """Checks every name and shape as it opens, and reads no weight until it is asked for one."""
+    """A model's safetensors files. Every name and shape is checked at once, and each weight is read when asked for."""
 
     def __init__(self, model: Model, shapes: Mapping[str, Shape]) -> None:
         assert model.pretrained is not None
@@ -48,16 +48,17 @@ class Pretrained:
         for file in self._files():
             with self._opened(file) as opened:
                 for stored in opened.keys():  # noqa: SIM118 (it is no dict)
-                    self._note(file, stored, opened.get_slice(stored), wanted)
+                    self._register(file, stored, opened.get_slice(stored), wanted)
         if missing := [name for name in wanted if name not in self._homes]:
-            raise self._error(f"it lacks {missing[0]}" + f", and {len(missing) - 1} more" * (len(missing) > 1))
+            others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise self._error(f"it lacks {missing[0]}{others}")
         head, table = self._hub.tied_head, self._hub.tied_table
         if head not in wanted and head in self._homes and not np.array_equal(self._read(head), self._read(table)):
             raise self._error(f"config.json ties {head} to {table}, and they differ; set tie_word_embeddings to false")
         self._names = list(wanted)
 
     def fingerprint(self) -> str:
-        """Of the start of every tensor, however they are shared out among files."""
+        """A hash of the start of every tensor, which does not depend on how the tensors are divided among files."""
         digest = hashlib.sha256()
         for name in self._names:
             file, stored = self._homes[name]
@@ -92,7 +93,8 @@ class Pretrained:
             raise self._error(f"{INDEX} must have a weight_map that names files beside it")
         return [hub_file(self._source, name) for name in sorted(set(homes.values()))]
 
-    def _note(self, file: Path, stored: str, entry: Any, wanted: Mapping[str, Shape]) -> None:
+    def _register(self, file: Path, stored: str, entry: Any, wanted: Mapping[str, Shape]) -> None:
+        """Checks the tensor that the file calls `stored`, and records where it is."""
         name = stored if stored in wanted or stored == self._hub.tied_head else self._hub.prefix + stored
         if name not in wanted and name != self._hub.tied_head:
             if re.fullmatch(self._hub.ignored, stored):

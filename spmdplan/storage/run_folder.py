@@ -35,7 +35,7 @@ class Folder:
     profile = property(lambda self: self.path / "profile")
 
     def steps(self) -> list[int]:
-        """Those that have a checkpoint, in order."""
+        """The steps that have a checkpoint, in order."""
         names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else []
         return sorted(int(name) for name in names if re.fullmatch(r"[1-9][0-9]*", name))
 
@@ -49,7 +49,7 @@ class Folder:
 
     @contextmanager
     def locked(self, is_shared: bool) -> Iterator[None]:
-        """With `is_shared`, it also checks that every host sees this same folder."""
+        """Keeps other runs out of the folder. With `is_shared`, every host must also see the first host's lock file."""
         token = hosts.exchanged(uuid.uuid4().hex)[0]
         with ExitStack() as stack:
 
@@ -63,11 +63,11 @@ class Folder:
                     os.fsync(file.fileno())
 
             hosts.on_first(take)
-            hosts.together(lambda: self._await(token) if is_shared and not hosts.is_first() else None)
+            hosts.together(lambda: self._wait_for_token(token) if is_shared and not hosts.is_first() else None)
             yield
 
     def begin(self, step: int, plan: Mapping[str, Any], config: str, tokenizer: Tokenizer | None) -> None:
-        """Makes it ready for the step after `step`. At 0, an earlier run is moved aside."""
+        """Prepares the folder for the step after `step`. If `step` is 0, an earlier run is moved aside."""
         with self._writing():
             if step == 0:
                 self._move_aside()
@@ -80,7 +80,7 @@ class Folder:
             self._replace(_PLAN, json.dumps(plan, indent=2) + "\n")
             self._replace(_CONFIG, config)
             if tokenizer:
-                self._keep(tokenizer)
+                self._save_tokenizer(tokenizer)
 
     def prune(self, keep: int) -> None:
         with self._writing():
@@ -104,7 +104,7 @@ class Folder:
         except OSError:
             return  # some network file systems have no locks
 
-    def _await(self, token: str) -> None:
+    def _wait_for_token(self, token: str) -> None:
         deadline, lock = time.monotonic() + _SHARING_SECONDS, self.path / _LOCK
         while not (lock.is_file() and lock.read_bytes() == token.encode()):
             if time.monotonic() > deadline:
@@ -113,26 +113,29 @@ class Folder:
 
     def _move_aside(self) -> None:
         """Moves only the run's own names, since the folder may hold the user's files too."""
-        own = self.checkpoints, self.metrics, self.tokenizer, self.tensorboard, self.profile
-        if earlier := [path for path in (*own, self.path / _PLAN, self.path / _CONFIG) if _holds_anything(path)]:
-            if not any(path.name in (_PLAN, _CONFIG, self.metrics.name) for path in earlier) and not self.steps():
-                raise InputError(
-                    f"train.out: {earlier[0]} is not a run's, and a run needs that name; use another folder"
-                )
-            home = self.path.resolve()
-            aside = next(
-                path for n in itertools.count(1) if not (path := home.with_name(f"{home.name}.earlier-{n}")).exists()
-            )
-            # Inside the folder where it is a volume of its own, or its parent is not ours.
-            if os.path.ismount(home) or not os.access(home.parent, os.W_OK):
-                aside = next(path for n in itertools.count(1) if not (path := home / f"earlier-{n}").exists())
-            aside.mkdir()
-            for path in earlier:
-                path.rename(aside / path.name)
-            print(one_line(f"Moved the earlier run to {aside}"))
+        records = self.path / _PLAN, self.path / _CONFIG, self.metrics
+        subfolders = self.checkpoints, self.tokenizer, self.tensorboard, self.profile
+        earlier = [path for path in (*subfolders, *records) if _holds_anything(path)]
+        if not earlier:
+            return
+        if not any(path in records for path in earlier) and not self.steps():
+            raise InputError(f"train.out: {earlier[0]} is not a run's, and a run needs that name; use another folder")
+        aside = self._place_for_earlier_run()
+        aside.mkdir()
+        for path in earlier:
+            path.rename(aside / path.name)
+        print(one_line(f"Moved the earlier run to {aside}"))
 
-    def _keep(self, tokenizer: Tokenizer) -> None:
-        """It may differ from the last start's where the data is token ids."""
+    def _place_for_earlier_run(self) -> Path:
+        """A new name beside the folder, or inside it if it is a volume of its own or its parent is read-only."""
+        home = self.path.resolve()
+        is_inside = os.path.ismount(home) or not os.access(home.parent, os.W_OK)
+        stem = home / "earlier" if is_inside else home.with_name(f"{home.name}.earlier")
+        places = (Path(f"{stem}-{number}") for number in itertools.count(1))
+        return next(place for place in places if not place.exists())
+
+    def _save_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Replaces the run's copy, since a run on token ids may be resumed with another tokenizer."""
         draft = self.path / ".tokenizer.new"
         shutil.rmtree(draft, ignore_errors=True)
         tokenizer.save(draft)

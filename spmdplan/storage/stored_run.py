@@ -46,7 +46,7 @@ class _Description(BaseModel):
 
 class StoredRun:
     def __init__(self, path: Path, step: int | None) -> None:
-        """The newest checkpoint, unless `step` names another."""
+        """Opens the newest checkpoint, unless `step` names another."""
         self.folder = Folder(path)
         if not (steps := self.folder.steps()):
             cause = "has no checkpoint" if path.is_dir() else "is not a folder"
@@ -57,12 +57,13 @@ class StoredRun:
         self.reader = open_checkpoint(self.folder, self.step)
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
-        """The run's own, with its own copy of the tokenizer, no pins, and no dropout."""
+        """The run's config, with the run's copy of the tokenizer, no pins, and no dropout."""
         overrides, tables = overrides or {}, self.reader.about["config"]
         if fixed := [key for key in overrides if not any(key == own or key.startswith(f"{own}.") for own in _SETTABLE)]:
             raise InputError(f"{fixed[0]} cannot be set on a stored run; these can: {', '.join(_SETTABLE)}")
         data = tables["data"] | {"tokenizer": self._tokenizer_source()}
-        data |= {"eval_fraction": 0} if overrides.get("data.eval_path") else {}
+        if overrides.get("data.eval_path"):
+            data["eval_fraction"] = 0
         config = load(tables | {"data": data, "parallel": {}}, overrides)
         return replace(config, model=replace(config.model, sizes=replace(config.model.sizes, dropout=0.0)))
 
@@ -89,6 +90,7 @@ def open_checkpoint(folder: Folder, step: int) -> Reader:
 
 
 def _way_back(folder: Folder, step: int) -> str:
+    """The advice for a damaged checkpoint: how to use the one before it."""
     if not (earlier := [own for own in folder.steps() if own < step]):
         return "there is no earlier checkpoint, and `train --fresh` starts again"
     path = str(folder.checkpoint(step).absolute())

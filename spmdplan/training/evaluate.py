@@ -39,15 +39,18 @@ class Evaluation:
 
 def evaluate(program: Program, params: Weights, streams: Sequence[Stream], data: Data, step: int) -> Evaluation:
     """Every token but each stream's first is predicted once. Rows that fill up the last batch count for nothing."""
-    firsts = [0, *itertools.accumulate(ceil_div(max(len(stream) - 1, 0), data.seq_len) for stream in streams)]
+    row_counts = [ceil_div(max(len(stream) - 1, 0), data.seq_len) for stream in streams]
+    first_rows = [0, *itertools.accumulate(row_counts)]
 
     def row(number: int) -> Row:
-        at = min(bisect.bisect_right(firsts, number), len(streams)) - 1
-        return window(streams[at], number - firsts[at], data.seq_len, data.mask_documents)
+        at = min(bisect.bisect_right(first_rows, number), len(streams)) - 1
+        return window(streams[at], number - first_rows[at], data.seq_len, data.mask_documents)
 
     count = jax.jit(lambda batch: (batch["targets"] >= 0).sum())
-    total, tokens, planned = 0.0, 0, program.abstract_batch
-    for batch in placed_batches(row, range(ceil_div(firsts[-1], planned["inputs"].shape[0])), planned):
+    planned = program.abstract_batch
+    batch_count = ceil_div(sum(row_counts), planned["inputs"].shape[0])
+    total, tokens = 0.0, 0
+    for batch in placed_batches(row, range(batch_count), planned):
         loss, counted = program.loss(params, batch).item(), count(batch).item()
         total, tokens = total + loss * counted, tokens + counted
     if not tokens:

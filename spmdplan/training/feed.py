@@ -19,7 +19,7 @@ Batch = dict[str, Any]
 
 
 class Feed:
-    """Each part is opened and checked when it is first asked for."""
+    """A run's training and held-out data. Files are opened and checked when they are first needed."""
 
     def __init__(self, config: Config, is_trained: bool = False) -> None:
         """A model that `is_trained`, or pretrained, is known to go with its own tokenizer."""
@@ -48,30 +48,35 @@ class Feed:
         return streams
 
     def summary(self) -> str:
-        """What is trained on, for the user to recognise."""
+        """A line that describes the training data, so that the user can recognise it."""
         data, train = self._data, self._config.train
         if data.synthetic:
             return "Data: random tokens."
         names = [path.name for source in data.path or () for path in _files(source.path)] or ["the built-in corpus"]
-        files = ", ".join(names[:4]) + f" and {len(names) - 4:,} more" * (len(names) > 4)
+        files = ", ".join(names[:4])
+        if len(names) > 4:
+            files += f" and {len(names) - 4:,} more"
         count = sum(len(trained) for trained, _ in self._parts)
         text = f"Data: {count:,} tokens of {files}"
         if self.sources.has_read_text and (tokenizer := self.sources.tokenizer()):
             text += f", with text read as {self._config.tokenizer}"
-            text += f" and ended by id {tokenizer.end}" * (tokenizer.end is not None)
-        return f"{text}. The run takes {(train.steps or 0) * train.global_batch * data.seq_len / count:,.2f} epochs."
+            if tokenizer.end is not None:
+                text += f" and ended by id {tokenizer.end}"
+        epochs = (train.steps or 0) * train.global_batch * data.seq_len / count
+        return f"{text}. The run takes {epochs:,.2f} epochs."
 
     def warning(self) -> str | None:
         both = self._overlap()
         return f"{next(iter(both))} is in data.path too, so it is not held out." if both else None
 
     def fingerprint(self) -> str:
-        """Of what is trained on, wherever it is kept."""
+        """Identifies the training tokens and their mixture, wherever the files are. Checkpoints store this text."""
         if self._data.synthetic:
             return "synthetic"
         prints = [trained.fingerprint(self._data.mask_documents) for trained, _ in self._parts]
-        shares = [f" x {weight / sum(self._weights):.12g}" * (len(prints) > 1) for weight in self._weights]
-        return "; ".join(own + share for own, share in zip(prints, shares))
+        if len(prints) == 1:
+            return prints[0]
+        return "; ".join(f"{own} x {weight / sum(self._weights):.12g}" for own, weight in zip(prints, self._weights))
 
     @property
     def _weights(self) -> list[float]:
@@ -79,7 +84,7 @@ class Feed:
 
     @cached_property
     def _parts(self) -> list[tuple[Stream, Stream]]:
-        """For each source, what is trained on, and the end of it that is held out."""
+        """For each source, the part that is trained on and the part at its end that is held out."""
         data, model = self._data, self._config.model
         if data.path:
             streams = [self.sources.stream(source.path, "data.path") for source in data.path]

@@ -19,7 +19,7 @@ from spmdplan.training.signals import Poll
 
 @dataclass
 class Loop:
-    """Each step is queued before the one ahead of it is read, so the device waits for the host only at a save."""
+    """Queues each step before reading the last step's metrics, so the device waits for the host only at a save."""
 
     step: Callable[[State, Any], tuple[State, Mapping[str, jax.Array]]]
     recorder: Recorder
@@ -32,27 +32,29 @@ class Loop:
     _signal: int = field(default=0, init=False)
 
     def run(self, state: State, batches: Iterator[Any], steps: range) -> State:
-        self._signal = self.poll_signals()()  # one that came while it compiled
+        answer = self.poll_signals()
+        self._signal = answer()  # a signal may have come during compilation
         with ExitStack() as profiler:
             try:
                 for number in steps:
                     if self._signal:
                         break
-                    batch = self._next(batches, state, is_first=number == steps[0])
+                    batch = self._next_batch(batches, state, is_first=number == steps[0])
                     if number in self.profile_steps[:1]:
-                        self._read(0)
+                        self._record_queued()
                         profiler.enter_context(jax.profiler.trace(self.profile_folder))
-                    answer = self.poll_signals()  # ahead of the step, so that reading it does not wait for that
+                    answer = self.poll_signals()  # queued first, so that the answer need not wait for the step
                     state, metrics = self.step(state, batch)
                     self._queued.append(metrics)
-                    self._read(0 if number in self.profile_steps[-1:] else 1)
+                    self._record_queued(leave=1)
                     if number in self.profile_steps[-1:]:
+                        self._record_queued()
                         profiler.close()
                     self._signal = answer()
                     if self._signal or self.saver.is_due(number):
                         self._save(state)
-                    self.saver.tend(self.recorder.step)
-                self._read(0)
+                    self.saver.prune_when_safe(self.recorder.step)
+                self._record_queued()
             finally:
                 self.saver.wait()
         self.saver.finish()
@@ -60,24 +62,24 @@ class Loop:
             raise self._stopped()
         return state
 
-    def _next(self, batches: Iterator[Any], state: State, is_first: bool) -> Any:
-        """A fault that shows late in the data costs none of the steps before it, unless other hosts have run on."""
+    def _next_batch(self, batches: Iterator[Any], state: State, is_first: bool) -> Any:
+        """On a fault in the data, a single host saves the steps so far. Several cannot, as the others have run on."""
         try:
             return next(batches)
         except InputError:
-            if jax.process_count() == 1 and not is_first and not self.saver.is_due(self._newest()):
+            if jax.process_count() == 1 and not is_first and not self.saver.is_due(self._last_queued_step()):
                 self._save(state)
             raise
 
-    def _newest(self) -> int:
+    def _last_queued_step(self) -> int:
         return self.recorder.step + len(self._queued)
 
-    def _read(self, leave: int) -> None:
+    def _record_queued(self, leave: int = 0) -> None:
         while len(self._queued) > leave:
             self.recorder.record(self._queued.popleft())
 
     def _save(self, state: State) -> None:
-        self._read(0)
+        self._record_queued()
         if self.saver.saves:
             with jax.disable_jit(False):
                 self.saver.save(state, self.recorder.step, self.recorder.updates)

@@ -27,7 +27,7 @@ class Recorder:
         self._clock = time.perf_counter()
 
     def record(self, metrics: Mapping[str, jax.Array]) -> None:
-        """Waits for the step that made these metrics."""
+        """Waits for the step that made these metrics, and hands its line to each sink."""
         values = {name: value.item() for name, value in jax.device_get(metrics).items()}
         step, now = self.step + 1, time.perf_counter()
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
@@ -36,7 +36,9 @@ class Recorder:
             "tokens": step * self._tokens_per_step,
             "step_seconds": now - self._clock,
         }
-        self._clock, self.step, self.updates = now, step, self.updates + (not values.get("skipped"))
+        self._clock, self.step = now, step
+        if not values.get("skipped"):
+            self.updates += 1
         for sink in self._sinks:
             sink(line)
         can_recover = values.get("loss_scale", 1) > 1

@@ -29,18 +29,19 @@ def objective_of(config: Config, precision: str) -> dict[str, Any]:
     """The arguments of `Objective`."""
     model, stages = config.model, LANGUAGE_MODEL_STAGES
     tokens = jax.ShapeDtypeStruct((config.train.global_batch, config.data.seq_len), jnp.int32)
+    fields = ["inputs", "targets", "positions"] if config.data.mask_documents else ["inputs", "targets"]
     return {
         "init": lambda key: model.build(model.sizes, key, DTYPES[precision]),
         "loss": stages.loss,
         "optimizer": optimizer_of(config.optimizer, config.train.steps or 1),
-        "batch": dict.fromkeys(["inputs", "targets", *["positions"] * config.data.mask_documents], tokens),
+        "batch": dict.fromkeys(fields, tokens),
         "stages": stages,
         "gradient_dtype": DTYPES[config.train.gradient_dtype],
     }
 
 
 def trial_batch(config: Config) -> dict[str, np.ndarray]:
-    """Random tokens, which end with the last id: the one beside any padding."""
+    """Random tokens. They include the highest id, whose row of the table lies next to any padding."""
     vocab, shape = config.model.sizes.vocab, (config.train.global_batch, config.data.seq_len)
     rng = np.random.default_rng(0)
     inputs, targets = rng.integers(0, vocab, (2, *shape), np.int32)
@@ -83,7 +84,7 @@ def schedule_of(table: Optimizer, steps: int, xp: Any = jnp) -> Callable[[Any], 
 
 
 def optimizer_of(table: Optimizer, steps: int) -> Any:
-    """Checkpoints hold the parts' names."""
+    """The optimizer as a chain of named parts. Checkpoints store those names, so they must not change."""
     parts = {"clip": optax.clip_by_global_norm(table.clip_norm)} if table.clip_norm else {}
     if table.name == "adamw":
         parts["adam"] = optax.scale_by_adam(table.b1, table.b2, table.eps)
@@ -98,7 +99,8 @@ def _matrices(state: nnx.State) -> Any:
     def is_matrix(path: tuple[Any, ...], parameter: nnx.Param) -> Any:
         names = parameter.get_metadata().get("out_sharding") or (None,) * parameter.ndim
         is_stacked = path[0].key == LAYERS and len(names) == parameter.ndim
-        sides = [name for name in names[is_stacked:] if name != "head_dim"]
+        in_layer = names[1:] if is_stacked else names
+        sides = [name for name in in_layer if name != "head_dim"]
         return jax.tree.map(lambda _: len(sides) >= 2 and path[-1].key != "bias", parameter)
 
     return jax.tree.map_with_path(is_matrix, state, is_leaf=lambda node: isinstance(node, nnx.Variable))

@@ -28,16 +28,24 @@ def continued(
     except UnicodeError:
         raise InputError("the prompt is not UTF-8 text") from None
     given = tokenizer.encode([prompt])[0].tolist()
-    ids = [*tokenizer.opening, *given] or [tokenizer.encode(["\n"])[0][0] if tokenizer.end is None else tokenizer.end]
+    ids = [*tokenizer.opening, *given] or [_first_id(tokenizer)]
     if max(ids) >= vocab:
         raise InputError(f"the prompt has token id {max(ids)}, which is beyond model.vocab = {vocab}")
-    rng, made = np.random.default_rng(table.seed), list[int]()
+    rng = np.random.default_rng(table.seed)
+    made: list[int] = []
     for _ in range(table.tokens):
         seen = [*ids, *made][-context:]
-        length = min(max(_SHORTEST_ROW, 1 << (len(seen) - 1).bit_length()), context)  # so that few are compiled
+        power_of_two = 1 << (len(seen) - 1).bit_length()  # so that only a few lengths are compiled
+        length = min(max(_SHORTEST_ROW, power_of_two), context)
         row = np.pad(np.array([seen], np.int32), [(0, 0), (0, length - len(seen))])
         scores = np.asarray(_next_logits(model, row, np.int32(len(seen) - 1)), np.float64)[: tokenizer.size]
-        if (chosen := int(np.argmax(scores + table.temperature * rng.gumbel(size=len(scores))))) == tokenizer.end:
+        chosen = int(np.argmax(scores + table.temperature * rng.gumbel(size=len(scores))))
+        if chosen == tokenizer.end:
             break
         made.append(chosen)
     return tokenizer.decode([*given, *made])
+
+
+def _first_id(tokenizer: Tokenizer) -> int:
+    """What the model sees in place of an empty prompt: the end of a document, or else of a line."""
+    return tokenizer.encode(["\n"])[0][0] if tokenizer.end is None else tokenizer.end

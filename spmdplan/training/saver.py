@@ -28,18 +28,18 @@ class Saver:
         return self.saves and (step % self._table.save_every == 0 or step == self._table.steps)
 
     def save(self, state: State, step: int, updates: int) -> None:
-        """Returns once the state is on the host, and may be donated."""
+        """Returns once the state has been copied to the host, after which the caller may donate the state."""
         if not is_finite(state):
             raise diverged("weights or their moments", step)
         self._writer.wait()
-        self.tend(step)
+        self.prune_when_safe(step)
         self._sync()
         about = {**self._about, **self._portable.about, "step": step, "updates": updates}
         self._writer.start(self._folder.checkpoint(step), self._portable.entries(state), about)
         self._newest = step
 
-    def tend(self, good_step: int) -> None:
-        """Older checkpoints go only once the newest is whole, and has given a later step a finite loss."""
+    def prune_when_safe(self, good_step: int) -> None:
+        """Removes old checkpoints once the newest is whole and a later step, `good_step`, has had a finite loss."""
         if self._writer.is_done() and 0 < self._newest < good_step:
             self._newest = 0
             if hosts.is_first():
@@ -50,4 +50,4 @@ class Saver:
 
     def finish(self) -> None:
         self.wait()
-        self.tend(self._newest + 1)
+        self.prune_when_safe(self._newest + 1)

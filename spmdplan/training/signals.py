@@ -18,7 +18,10 @@ Poll = Callable[[], Callable[[], int]]
 
 @contextmanager
 def stop_requests() -> Iterator[Poll]:
-    """Gives a function that asks all hosts without waiting. Calling its result gives a signal's number, or 0."""
+    """Catches the signals, and yields a function that polls all hosts without waiting for them.
+
+    A poll returns a second function. That one waits for the answer: a signal's number, or 0 if no host has had one.
+    """
     caught: list[tuple[int, float]] = []
 
     def note(number: int, _: object) -> None:
@@ -26,14 +29,14 @@ def stop_requests() -> Iterator[Poll]:
             raise KeyboardInterrupt
         caught.append((number, time.monotonic()))
 
-    def own() -> int:
+    def first_signal() -> int:
         return caught[0][0] if caught else 0
 
     def poll() -> Callable[[], int]:
         if jax.process_count() == 1:
-            return own
+            return first_signal
         with jax.disable_jit(False):
-            answers = hosts.gathered(np.array([own()], np.int32))
+            answers = hosts.gathered(np.array([first_signal()], np.int32))
         return lambda: int(np.asarray(answers).max())
 
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()

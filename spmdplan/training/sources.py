@@ -43,7 +43,7 @@ class Sources:
         return Stream(files, self._config.model.sizes.vocab, self._end_id(files))
 
     def tokenizer(self) -> Tokenizer | None:
-        """The one that made what has been opened, if that is known. Small ids are taken for bytes."""
+        """The tokenizer of the files opened so far, if it is known. Ids below 256 are taken for bytes."""
         if self.has_read_text or self._config.data.tokenizer:
             is_known = True
         elif pretrained := self._config.model.pretrained:
@@ -71,7 +71,9 @@ class Sources:
         return Encoder(tokenizer, config.data.text_field, tokenizing)
 
     def _end_id(self, files: Sequence[TokenFile]) -> int | None:
-        data, bare = self._config.data, [file for file in files if file.documents is None]
+        """The id that ends a document, for the files that have no index of their documents."""
+        data = self._config.data
+        bare = [file for file in files if file.documents is None]
         if data.end_id is not None or not (data.mask_documents and bare):
             return data.end_id
         if (tokenizer := self.tokenizer()) and tokenizer.end is not None:
@@ -82,6 +84,7 @@ class Sources:
         )
 
     def _beyond_bytes(self) -> Path | None:
+        """The first token file with an id that is too large for a byte."""
         return next((path for path, file in self._token_files.items() if (file.ids[:_PROBED] > 255).any()), None)
 
     def _require_one_tokenizer(self) -> None:

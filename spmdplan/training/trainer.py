@@ -32,7 +32,7 @@ from spmdplan.training.signals import stop_requests
 
 
 class Trainer:
-    """Making one opens and checks all that the run reads, and writes nothing in its folder."""
+    """The constructor opens and checks all that the run reads. Only `run` writes to the run's folder."""
 
     def __init__(
         self, config: Config, objective: Objective, layout: Layout, plan: Mapping[str, Any], is_fresh: bool
@@ -48,14 +48,14 @@ class Trainer:
         self._row, self._tokenizer = feed.rows(), feed.sources.tokenizer()
         self.summary = " ".join(filter(None, (feed.summary(), feed.warning())))
         digest = self._tokenizer.digest if self._tokenizer else None
-        self._identity = identity_of(config, self._first_weights(), digest, feed.fingerprint())
+        self._identity = identity_of(config, self._pretrained_fingerprint(), digest, feed.fingerprint())
 
     @cached_property
     def _pretrained(self) -> Pretrained:
         return Pretrained(self._config.model, self._shapes)
 
-    def _first_weights(self) -> str | None:
-        """Their fingerprint. A resume that names the same source need not fetch them."""
+    def _pretrained_fingerprint(self) -> str | None:
+        """A resume that names the same source takes this from its checkpoint, and so need not fetch the weights."""
         if (source := self._config.model.pretrained) is None:
             return None
         if not self._is_fresh and (steps := self.folder.steps()):
@@ -71,8 +71,10 @@ class Trainer:
         hosts.require_same(self._identity | {f"train.{key}": value for key, value in train.items()} | layout)
 
     def earlier(self) -> Reader | None:
-        """The checkpoint to go on from."""
-        if not (newest := hosts.exchanged(0 if self._is_fresh else max(self.folder.steps(), default=0))[0]):
+        """The checkpoint to go on from, if there is one. The first host chooses it."""
+        newest_here = 0 if self._is_fresh else max(self.folder.steps(), default=0)
+        newest = hosts.exchanged(newest_here)[0]
+        if not newest:
             return None
         reader = hosts.together(lambda: open_checkpoint(self.folder, newest))
         require_same_run(reader.about["identity"], self._identity, self._config)
@@ -94,7 +96,8 @@ class Trainer:
             file = stack.enter_context(closing(MetricsFile(folder.metrics))) if hosts.is_first() else None
             if file:
                 sinks += [file, stack.enter_context(progress(done, self._steps, tokens))]
-                sinks += [stack.enter_context(tensorboard(folder.tensorboard, done + 1))] if table.tensorboard else []
+                if table.tensorboard:
+                    sinks.append(stack.enter_context(tensorboard(folder.tensorboard, done + 1)))
             recorder = Recorder(sinks, schedule_of(config.optimizer, self._steps, np), tokens, done, updates)
             origin = config.model.pretrained and {"source": config.model.pretrained, "kept": config.model.kept}
             about = {"identity": self._identity, "config": config.tables(), "pretrained": origin}

@@ -121,7 +121,7 @@ def test_bad_input_is_refused_before_anything_is_compiled_or_written(tables, err
 def test_the_next_step_is_queued_before_the_last_is_read():
     events = []
     recorder = SimpleNamespace(step=3, record=lambda metrics: events.append(f"read {metrics}"))
-    saver = SimpleNamespace(**dict.fromkeys(["is_due", "tend", "wait", "finish"], lambda *_: None))
+    saver = SimpleNamespace(**dict.fromkeys(["is_due", "prune_when_safe", "wait", "finish"], lambda *_: None))
 
     def step(state, batch):
         events.append(f"queue {batch}")
