@@ -13,7 +13,7 @@ from spmdplan.model.objective import Objective
 from spmdplan.training.loop import Loop
 from spmdplan.training.recipe import objective_of, schedule_of
 from support.runs import curve, lines_of
-from support.tiny import ROOT, config
+from support.tiny import PLAIN, ROOT, config
 
 
 @pytest.mark.every_jax
@@ -108,7 +108,7 @@ def test_a_bad_id_past_the_checked_prefix_stops_the_run_and_the_steps_before_it_
         ({"model": {"vocab": 100}}, "use at least 256"),
         ({"cluster": {"device": "h100"}}, "is not attached"),
         ({"cluster": {"devices": 2}, "parallel": {"tp": 3}}, "parallel.tp = 2"),
-        ({"cluster": {"memory_gib": 1e-5}}, "does not fit"),
+        ({"cluster": {"memory_gib": 1e-5}, "parallel": PLAIN}, "does not fit"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_compiled_or_written(tables, error, monkeypatch):
