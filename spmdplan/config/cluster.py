@@ -13,9 +13,9 @@ from spmdplan.layout.mesh import (
     Device,
     chip_of,
     chosen_gpu_pool,
-    claim_gpu_pool,
     cpu_devices,
     first_devices,
+    gpu_pool,
     nodes_of,
     request_cpu_devices,
 )
@@ -24,7 +24,7 @@ _STAND_INS = {"gpu": "a100", "tpu": "tpu-v6e"}
 
 
 def resolve_cluster(table: ClusterTable) -> Cluster:
-    """Starts no JAX backend if the table names both the device and the count."""
+    """The cluster to plan for. No JAX backend starts if the table names both the device and the count."""
     hardware = named_hardware(table)
     if hardware is None or table.devices is None:
         devices = attached_devices(table)
@@ -49,10 +49,10 @@ def attached_devices(table: ClusterTable) -> list[Device]:
             )
         return cpu_devices(table.devices) if table.devices else jax.devices("cpu")
 
-    claim_gpu_pool((hardware or known_hardware()[_STAND_INS["gpu"]]).pool_fraction)
     if hardware is None and table.simulated_devices:
         request_cpu_devices(table.simulated_devices)
-    visible = jax.devices()
+    with gpu_pool((hardware or known_hardware()[_STAND_INS["gpu"]]).pool_fraction):
+        visible = jax.devices()
     platform, kind = visible[0].platform, visible[0].device_kind
     if hardware is None and platform == "cpu" and table.simulated_devices:
         visible = cpu_devices(table.simulated_devices)
@@ -91,7 +91,7 @@ def available_cluster(table: ClusterTable) -> ClusterTable:
 
 
 def _own(devices: list[Device]) -> Device:
-    """One of this process's, since only those tell their memory."""
+    """One of this process's devices, since only those report their memory."""
     return next(device for device in devices if device.process_index == jax.process_index())
 
 
@@ -100,7 +100,7 @@ def named_hardware(table: ClusterTable) -> Hardware | None:
 
 
 def _hardware_of(device: Device) -> Hardware:
-    """An accelerator that has no hardware file borrows one, and the plan's heading says so."""
+    """An accelerator that has no hardware file borrows another's, and the plan's heading says so."""
     hardware = known_hardware()["cpu"] if device.platform == "cpu" else recognise(device.device_kind)
     if hardware is None:
         stand_in = known_hardware()[_STAND_INS.get(device.platform, "a100")]

@@ -1,5 +1,6 @@
 """From a TOML file or a dict, and its overrides, to a checked config."""
 
+import math
 import os
 import re
 import tomllib
@@ -22,6 +23,9 @@ from spmdplan.layout.cluster import is_hardware_file
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _MAX_BYTES = 2**20
+_MAX_DEPTH = 32  # of tables and lists inside one another
+_MAX_DIGITS = 4000  # Python refuses to print a number with many more
+_TOO_DEEP = f"is nested too deeply; use at most {_MAX_DEPTH} levels of tables and lists"
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Config:
         return self.data.tokenizer or self.model.pretrained or BYTES
 
     def tables(self) -> dict[str, Any]:
-        """With every default filled in, every path absolute, and the model's sizes in place of their source."""
+        """The tables with defaults filled in, absolute paths, and the model's sizes in place of a preset."""
         tables = {"model": {"family": self.model.family, **asdict(self.model.sizes)}}
         tables |= {name: getattr(self, name).model_dump(mode="json") for name in TABLES}
         tables["train"]["out"] = str(self.out)
@@ -47,7 +51,7 @@ class Config:
         return {name: {key: value for key, value in own.items() if value is not None} for name, own in tables.items()}
 
     def text(self) -> str:
-        """As a file in the run's folder, which means that run wherever the folder is moved."""
+        """The TOML that is kept in the run's folder. Its `train.out` is that folder, wherever it is moved."""
         tables = self.tables()
         if self.model.pretrained:
             tables["model"] = {"pretrained": self.model.pretrained, "dropout": self.model.sizes.dropout}
@@ -70,13 +74,14 @@ def naming(source: Source) -> Iterator[None]:
 def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
     """`overrides` maps dotted keys to values, and None removes a key."""
     if isinstance(source, Mapping):
+        _require_within_limits(source)
         tables, name = _copied(source), "run"
     elif isinstance(source, str | os.PathLike):
         tables, name = _read(Path(source).expanduser()), Path(source).stem
     else:
         raise InputError(f"a config is a path or a dict of tables, not {shown(source)}")
     _override(tables, overrides or {})
-    map_paths(_copied(tables), str)  # for its check
+    map_paths(_copied(tables), str)  # only to refuse URLs
     for key in tables:
         if key not in ("model", *TABLES):
             raise InputError(unknown_key(str(key), "", ["model", *TABLES]))
@@ -92,9 +97,25 @@ def parse_setting(setting: str) -> tuple[str, Any]:
         raise InputError(f"--set {setting} has no value; write --set table.key=value")
     try:
         [value] = tomllib.loads(f"value = {text}").values()
+    except RecursionError:
+        raise InputError(f"--set {shown(key)} {_TOO_DEEP}") from None
     except ValueError:
         value = text
     return key, value
+
+
+def _require_within_limits(value: Any, keys: tuple[str, ...] = (), depth: int = 0) -> None:
+    """Refuses what would overflow the stack, or could not be shown in a later message. `keys` lead to the value."""
+    if depth > _MAX_DEPTH:
+        raise InputError(f"{shown('.'.join(keys))} {_TOO_DEEP}")
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            _require_within_limits(item, (*keys, str(key)), depth + 1)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _require_within_limits(item, keys, depth + 1)
+    elif isinstance(value, int) and value and math.log10(abs(value)) >= _MAX_DIGITS:
+        raise InputError(f"{shown('.'.join(keys))} is too large; use at most {_MAX_DIGITS} digits")
 
 
 def _copied(tables: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,8 +133,11 @@ def _read(path: Path) -> dict[str, Any]:
     text = decode(raw, "the config")
     try:
         tables = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"this {_TOO_DEEP}") from None
+    except ValueError as error:
         raise InputError(f"this is not valid TOML: {error}{_syntax_hint(text)}") from None
+    _require_within_limits(tables)
     map_paths(tables, lambda value: os.path.join(path.parent, value) if path.parent.parts else value, path.parent)
     return tables
 
@@ -126,7 +150,10 @@ def _syntax_hint(text: str) -> str:
 
 
 def map_paths(tables: dict[str, Any], change: Callable[[str], str], folder: Path = Path()) -> None:
-    """Changes each value that is a path. One that may also be a name is a path if `folder` has it."""
+    """Applies `change` to each value that is a path, and refuses URLs.
+
+    Some values may be a name or a path, such as the tokenizer. Those count as paths if they exist in `folder`.
+    """
 
     def changed(value: Any, is_path: Callable[[str], bool]) -> Any:
         if isinstance(value, list | tuple):
@@ -135,17 +162,17 @@ def map_paths(tables: dict[str, Any], change: Callable[[str], str], folder: Path
             return value | {"path": changed(value["path"], is_path)}
         if isinstance(value, str) and re.match(r"\s*\w+://", value):
             raise InputError(f"{name}.{key} = {shown(value)} is a URL; mount or copy it, and give its path")
-        return (
-            change(os.path.expanduser(value)) if isinstance(value, str) and value.strip() and is_path(value) else value
-        )
+        if isinstance(value, str) and value.strip() and is_path(value):
+            return change(os.path.expanduser(value))
+        return value
 
-    tests: dict[tuple[str, str], Callable[[str], bool]] = {
+    path_tests: dict[tuple[str, str], Callable[[str], bool]] = {
         **dict.fromkeys([("data", "path"), ("data", "eval_path"), ("train", "out")], lambda _: True),
         ("data", "tokenizer"): lambda value: value.strip().lower() != BYTES and is_local(value, folder),
         ("model", "pretrained"): lambda value: is_local(value, folder),
         ("cluster", "device"): lambda value: is_hardware_file(folder / value),
     }
-    for (name, key), is_path in tests.items():
+    for (name, key), is_path in path_tests.items():
         if isinstance(table := tables.get(name), dict) and key in table:
             table[key] = changed(table[key], is_path)
 
@@ -156,6 +183,7 @@ def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
         tables["model"] = {key: value for key, value in tables["model"].items() if key == "dropout"}
     for dotted, value in overrides.items():
         *path, key = str(dotted).split(".")
+        _require_within_limits(value, (*path, key), depth=len(path) + 1)
         table = tables
         for part in path:
             table = table.setdefault(part, {})

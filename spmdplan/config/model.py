@@ -15,7 +15,7 @@ from pydantic import create_model
 from spmdplan.config.schema import Table, read_table, shown
 from spmdplan.config.values import Amount, Flag, Size, Text, Whole, within
 from spmdplan.data.hub import hub_file, read_json
-from spmdplan.errors import InputError, suggest
+from spmdplan.errors import InputError, nearest_word, suggest
 
 _KINDS: dict[Any, Any] = {int: Size, float: Amount, bool: Flag, str: Text}
 _KEPT = ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
@@ -30,7 +30,7 @@ class Model:
     sizes: Any  # an instance of its `sizes_type`
     overridden: tuple[str, ...]  # the keys in which it differs from its preset
     pretrained: str | None = None  # the folder or hub name of its first weights
-    kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of their config.json, for an export
+    kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # config.json's entries that export keeps
 
 
 def read_model(table: Any, seq_len: int) -> Model:
@@ -44,7 +44,8 @@ def read_model(table: Any, seq_len: int) -> Model:
     if "pretrained" in given:
         return _pretrained(family, given | ({} if preset is None else {"preset": preset}), seq_len)
     if family is None and preset is None:
-        hint = next((f" (did you mean model.{key} for it?)" for key in given if _is_near(key)), "")
+        misspelt = [key for key in given if nearest_word(str(key), ["family", "preset", "pretrained"])]
+        hint = f" (did you mean model.{misspelt[0]} for it?)" if misspelt else ""
         raise InputError(
             f"model.family, model.preset or model.pretrained is required{hint}; "
             f"the families are {', '.join(_families())}"
@@ -68,7 +69,8 @@ def _pretrained(family: str | None, given: dict[str, Any], seq_len: int) -> Mode
         raise InputError(f"model.{extra[0]} cannot stand beside model.pretrained, which gives the sizes; remove it")
     try:
         config = read_json(hub_file(source, "config.json"))
-        owners = {hub.model_type: name for name in ([family] if family else _families()) if (hub := _load(name).hub)}
+        families = [family] if family else _families()
+        owners = {hub.model_type: name for name in families if (hub := _load(name).hub)}
         if (kind := str(config.get("model_type"))) not in owners:
             raise InputError(f"model_type = {kind!r} is not supported; use a model of type {' or '.join(owners)}")
         hub = _load(owners[kind]).hub
@@ -83,10 +85,6 @@ class _Pretrained(Table):
     pretrained: Text
 
 
-def _is_near(key: object) -> bool:
-    return suggest(str(key), ["family", "preset", "pretrained"]).startswith("did")
-
-
 @cache
 def _families() -> dict[str, str]:
     return {point.name: point.value for point in entry_points(group="spmdplan.models")}
@@ -97,7 +95,8 @@ def presets() -> list[str]:
 
 
 def _family_of(preset: str, family: str | None) -> str:
-    owners = {name: own for own in {**_families(), **({family: ""} if family else {})} for name in _load(own).presets}
+    families = dict.fromkeys([*_families(), family] if family else _families())
+    owners = {name: own for own in families for name in _load(own).presets}
     if preset not in owners:
         raise InputError(f"model.preset = {preset!r} is not known; {suggest(preset, owners)}")
     if family is not None and preset not in _load(family).presets:
@@ -130,5 +129,6 @@ def _schema(sizes_type: Any) -> type[Table]:
         hint = hints[field.name]
         base = next((kind for kind in _KINDS if hint in (kind, kind | None)), None)
         kind = _LAYERS if field.name == "layers" else _KINDS.get(base, hint)
-        fields[field.name] = kind, ... if field.default is dataclasses.MISSING else field.default
+        is_required = field.default is dataclasses.MISSING
+        fields[field.name] = (kind, ... if is_required else field.default)
     return create_model("ModelTable", __base__=Table, **fields)

@@ -44,7 +44,7 @@ def pieces(path: Path, field: str | None, advance: Callable[[int], None]) -> Ite
 
 
 def cut(blocks: Iterable[str]) -> Iterator[Piece]:
-    """One document's text in pieces. An empty document has none."""
+    """Cuts one document's text into pieces. An empty document has no pieces."""
     rest = ""
     for block in blocks:
         rest += block
@@ -63,48 +63,52 @@ def _text(raw: Any, start: bytes, path: Path, field: str | None) -> Iterator[Pie
     if start.startswith(PARQUET):
         raise InputError(f"{path} is Parquet inside gzip; unpack it")
     encoding = encoding_of(start)
+    if encoding.endswith(("-le", "-be")):  # a guess from NUL bytes, which bare uint16 tokens have too
+        raise _not_text(path, "\0", 1)
     text = io.TextIOWrapper(binary, encoding, "surrogateescape" if encoding == "utf-8" else "strict")
-    number = 1
+    line_number = 1
 
     def checked(read: Callable[[], str]) -> Iterator[str]:
-        nonlocal number
+        nonlocal line_number
         try:
             while block := read():
                 if bad := _UNREADABLE.search(block):
-                    cause = (
-                        "holds NUL bytes, so it is binary or unmarked UTF-16" if bad[0] == "\0" else "is not UTF-8 text"
-                    )
-                    line = number + block.count("\n", 0, bad.start())
-                    raise InputError(
-                        f"{path} {cause}, at line {line}; save text as UTF-8, and name bare uint16 tokens .bin"
-                    )
+                    raise _not_text(path, bad[0], line_number + block.count("\n", 0, bad.start()))
                 yield block
-                number += block.count("\n")
+                line_number += block.count("\n")
         except UnicodeError:
             raise InputError(
-                f"{path} is not {encoding.upper()} text, from line {number} on; save it as UTF-8"
+                f"{path} is not {encoding.upper()} text, from line {line_number} on; save it as UTF-8"
             ) from None
 
-    lines, head = checked(lambda: text.readline(MAX_RECORD + 1)), list[str]()
+    # The first line that is not blank tells JSON Lines from plain text.
+    lines = checked(lambda: text.readline(MAX_RECORD + 1))
+    head: list[str] = []
     for line in lines:
         head.append(line if head else line.removeprefix("\ufeff"))
         if head[-1].strip():
             break
-    if _is_json_lines(path, "".join(head[-1:])):
+    telling_line = head[-1] if head else ""
+    if _is_json_lines(path, telling_line):
         yield from _documents(_records(itertools.chain(head, lines), path), path, "line", field)
     else:
-        number += "".join(head[-1:]).count("\n")
+        line_number += telling_line.count("\n")
         yield from cut(itertools.chain(head, checked(lambda: text.read(_PIECE))))
     text.detach()
+
+
+def _not_text(path: Path, character: str, line: int) -> InputError:
+    cause = "holds NUL bytes, so it is binary or unmarked UTF-16" if character == "\0" else "is not UTF-8 text"
+    return InputError(f"{path} {cause}, at line {line}; save text as UTF-8, and name bare uint16 tokens .bin")
 
 
 def _is_json_lines(path: Path, first: str) -> bool:
     if re.search(r"\.(jsonl|ndjson|json)(\.gz)?$", path.name.lower()):
         return True
+    if not re.match(r'\s*\{\s*"', first):
+        return False
     try:
-        return bool(re.match(r'\s*\{\s*"', first)) and (
-            len(first) > MAX_RECORD or bool(json.loads(first, strict=False))
-        )
+        return len(first) > MAX_RECORD or bool(json.loads(first, strict=False))
     except (ValueError, RecursionError):
         return False
 
@@ -131,14 +135,16 @@ def _parquet(raw: Any, path: Path, field: str | None) -> Iterator[Piece]:
     import pyarrow  # slow to import
     from pyarrow import parquet
 
+    def empty_value(column_type: Any) -> Any:
+        if pyarrow.types.is_nested(column_type):
+            return []
+        return "" if "string" in str(column_type) else None
+
     try:
         file = parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
-        # A record of the same shape: lists and structures show that its only text may be no more than a label.
-        kinds: dict[str, Any] = {
-            own.name: [] if pyarrow.types.is_nested(own.type) else "" if "string" in str(own.type) else None
-            for own in file.schema_arrow
-        }
-        column = _field_of(kinds, field, str(path))
+        # The column is chosen as a JSON record's field is, from an empty record of the same shape.
+        example = {column.name: empty_value(column.type) for column in file.schema_arrow}
+        column = _field_of(example, field, str(path))
         rows = (
             row for batch in file.iter_batches(64, columns=[column], use_threads=False) for row in batch.to_pylist()
         )
@@ -161,7 +167,10 @@ def _documents(records: Iterable[tuple[int, Any]], path: Path, unit: str, field:
 
 
 def _field_of(record: Mapping[str, Any], field: str | None, where: str) -> str:
-    """The one asked for; else one with a usual name; else the only one that holds text."""
+    """The field that was asked for, or else one with a usual name, or else the only field that holds text.
+
+    Beside a list or a structure, a record's only text may be no more than a label, so it is not taken.
+    """
     if field is not None:
         if field not in record:
             raise InputError(f"{where} has no field {field!r}; {suggest(field, record) if record else 'it is empty'}")

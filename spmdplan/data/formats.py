@@ -12,10 +12,11 @@ import numpy as np
 
 from spmdplan.data import megatron
 from spmdplan.data.mapped import Documents, Mapped, TokenFile, require_size
-from spmdplan.errors import InputError, suggest
+from spmdplan.errors import InputError, nearest_word
 
 _BARE_SUFFIXES = (".bin", ".u16")
-_LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_GZIP_SUFFIXES = (".gz", ".gzip")
+_LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # the dtype for each magic number and version
 _LLM_C_HEADER = 1024
 _NUMPY = b"\x93NUMPY"
 # Read as text or as bare tokens, any of these would train on its own markup without a complaint.
@@ -53,8 +54,8 @@ def expand(pattern: str) -> list[Path]:
     if path.is_dir():
         raise InputError(f"the folder {path} holds no data files")
     neighbours = sorted(p.name for p in path.parent.iterdir()) if path.parent.is_dir() else []
-    advice = suggest(path.name, neighbours)
-    raise InputError(f"{pattern} does not exist" + (f"; {advice}" if advice.startswith("did") else ""))
+    meant = nearest_word(path.name, neighbours)
+    raise InputError(f"{pattern} does not exist" + (f"; did you mean {meant}?" if meant else ""))
 
 
 def _indexed_by(path: Path) -> Path:
@@ -66,7 +67,7 @@ def _indexed_by(path: Path) -> Path:
 
 
 def open_tokens(path: Path) -> TokenFile | None:
-    """None if the file is text."""
+    """Opens a file of token ids, or returns None if the file is text."""
     try:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file")
@@ -77,19 +78,20 @@ def open_tokens(path: Path) -> TokenFile | None:
             return megatron.read(path, path.with_suffix(".idx"))
         if start.startswith(_NUMPY):
             return _numpy(path)
-        if len(start) >= 4 and struct.unpack_from("<i", start)[0] in dict(_LLM_C.keys()):
+        if any(start.startswith(struct.pack("<i", magic)) for magic, _ in _LLM_C):
             return _llm_c(path, start)
         if what := next((what for mark, what in _REFUSED_STARTS.items() if start.startswith(mark)), None):
             raise InputError(f"{path} is {what}; {_SUPPORTED}")
-        if refused := [suffix for suffix in path.suffixes[-2:] if suffix.lower() in _REFUSED_SUFFIXES]:
-            raise InputError(f"{path}: {refused[0]} files are not read; {_SUPPORTED}")
+        unpacked = path.with_suffix("") if path.suffix.lower() in _GZIP_SUFFIXES else path
+        if unpacked.suffix.lower() in _REFUSED_SUFFIXES:
+            raise InputError(f"{path}: {unpacked.suffix} files are not read; {_SUPPORTED}")
         return _bare(path, start) if is_bare else None
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def _bare(path: Path, start: bytes) -> TokenFile:
-    """nanoGPT's uint16 tokens, with nothing to say that they are."""
+    """nanoGPT's uint16 tokens. They have no header, so the file is only checked for signs of another format."""
     size = path.stat().st_size
     if size % 2:
         raise InputError(f"{path} has an odd number of bytes, {size}, so it is cut short or not uint16 tokens")
@@ -113,11 +115,11 @@ def _llm_c(path: Path, start: bytes) -> TokenFile:
 
 
 def _numpy(path: Path) -> TokenFile:
-    """An array of ids. Older PaddleNLP keeps their documents beside it."""
+    """A NumPy array of ids. Older PaddleNLP keeps the lengths of the documents in a second file."""
     with path.open("rb") as file:
         try:
-            is_first = np.lib.format.read_magic(file) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+            is_version_1 = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
             shape, by_column, dtype = read(file)
         except ValueError:
             raise InputError(f"{path} is a NumPy file that is cut short or damaged") from None

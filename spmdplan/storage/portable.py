@@ -1,4 +1,4 @@
-"""The state in a form that no layout shows in: unpadded, and with its layers in the model's order."""
+"""The state in a form that is the same under every layout: unpadded, and with its layers in the model's order."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +12,12 @@ from spmdplan.model.tree import Weights, is_key
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
 from spmdplan.storage import checksums
-from spmdplan.storage.checkpoint import Entry
+from spmdplan.storage.checkpoint import Entry, Reader
 
 PARAMS = "params."
 _SCALARS = ("step", "key", "loss_scale", "steady_steps")  # the stored names of the state's last fields
 
-# From an array's name, and its portable shape and sharding, to the array.
+# Reads an array, given its name and its unpadded shape and sharding.
 Source = Callable[[str, jax.ShapeDtypeStruct], jax.Array]
 
 
@@ -47,6 +47,7 @@ class Portable:
         ]
         self._owners = [*paths, *storage.owners, *[None] * (len(abstract.carried) + len(_SCALARS))]
         self._plain = storage.unpadded()
+        self.about = {"is_loss_scaled": program.layout.loss_scaling}  # to be saved beside the arrays
 
     def entries(self, state: State) -> dict[str, Entry]:
         entries = {}
@@ -58,18 +59,22 @@ class Portable:
             target = self._plain[path].sharding if path and self._storage.is_rearranged(path) else None
             if target:
                 x = jax.jit(self._storage.to_model, static_argnums=0, out_shardings=target)(path, x)
-            x, is_stacked = jax.random.key_data(x) if is_key(x) else x, bool(path and self._storage.is_stacked(path))
+            if is_key(x):
+                x = jax.random.key_data(x)
+            is_stacked = bool(path and self._storage.is_stacked(path))
             sums = checksums.on_devices(x, is_stacked)
-            if target and target.mesh.devices.flat[0].platform != "cpu":  # so that they never hold the state twice
+            if target and target.mesh.devices.flat[0].platform != "cpu":  # so no device holds the state twice
                 x = jax.device_put(x, target.with_memory_kind("pinned_host")).block_until_ready()
             entries[name] = Entry(x, is_stacked, sums)
         return entries
 
-    def state(self, source: Source) -> State:
-        """A state that was saved in another precision takes this one's loss scale."""
-        leaves = [self._leaf(source, *entry) for entry in zip(self.names, self._owners, self._stored)]
+    def state(self, reader: Reader) -> State:
+        """The saved state. The loss scale starts anew if only one of the saved job and this job scales its loss."""
+        leaves = [self._leaf(reader.sharded, *entry) for entry in zip(self.names, self._owners, self._stored)]
         state = jax.tree.unflatten(self._structure, leaves)
-        if self._program.layout.loss_scaling == (state.loss_scale.item() != 1):
+        # In a checkpoint without this record, only a scale other than 1 shows that the loss was scaled.
+        was_scaled = reader.about.get("is_loss_scaled", state.loss_scale.item() != 1)
+        if was_scaled == self._program.layout.loss_scaling:
             return state
         scale = np.float32(self._program.first_loss_scale)
         return state._replace(loss_scale=jax.device_put(scale, state.loss_scale.sharding))

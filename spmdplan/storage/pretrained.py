@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,29 +23,42 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = ("F64", "F32", "F16", "BF16")
 
 
+def hub_tensors(model: Model, paths: Iterable[str]) -> list[HubTensor]:
+    """The family's Hugging Face tensors, which must cover all of `paths`, the model's parameters."""
+    tensors = model.build.hub.tensors(model.sizes)
+    covered = {path for tensor in tensors for path in tensor.paths}
+    if left_out := sorted(set(paths) - covered):
+        raise InputError(
+            f"model.family = {model.family!r} has parameters that its hub.tensors leaves out: {', '.join(left_out)}; "
+            "give the class a `hub` that lists every parameter, or the Hugging Face folder would be another model"
+        )
+    return tensors
+
+
 class Pretrained:
-    """Checks every name and shape as it opens, and reads no weight until it is asked for one."""
+    """A model's safetensors files. Every name and shape is checked at once, and each weight is read when asked for."""
 
     def __init__(self, model: Model, shapes: Mapping[str, Shape]) -> None:
         assert model.pretrained is not None
         self._source, self._hub, self._shapes = model.pretrained, model.build.hub, shapes
-        tensors = self._hub.tensors(model.sizes)
+        tensors = hub_tensors(model, shapes)
         self._tensor_of: dict[str, HubTensor] = {path: tensor for tensor in tensors for path in tensor.paths}
         wanted = {name: tensor.shape(shapes) for tensor in tensors for name in tensor.names(shapes)}
         self._homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
         for file in self._files():
             with self._opened(file) as opened:
                 for stored in opened.keys():  # noqa: SIM118 (it is no dict)
-                    self._note(file, stored, opened.get_slice(stored), wanted)
+                    self._register(file, stored, opened.get_slice(stored), wanted)
         if missing := [name for name in wanted if name not in self._homes]:
-            raise self._error(f"it lacks {missing[0]}" + f", and {len(missing) - 1} more" * (len(missing) > 1))
+            others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise self._error(f"it lacks {missing[0]}{others}")
         head, table = self._hub.tied_head, self._hub.tied_table
         if head not in wanted and head in self._homes and not np.array_equal(self._read(head), self._read(table)):
             raise self._error(f"config.json ties {head} to {table}, and they differ; set tie_word_embeddings to false")
         self._names = list(wanted)
 
     def fingerprint(self) -> str:
-        """Of the start of every tensor, however they are shared out among files."""
+        """A hash of the start of every tensor, which does not depend on how the tensors are divided among files."""
         digest = hashlib.sha256()
         for name in self._names:
             file, stored = self._homes[name]
@@ -80,7 +93,8 @@ class Pretrained:
             raise self._error(f"{INDEX} must have a weight_map that names files beside it")
         return [hub_file(self._source, name) for name in sorted(set(homes.values()))]
 
-    def _note(self, file: Path, stored: str, entry: Any, wanted: Mapping[str, Shape]) -> None:
+    def _register(self, file: Path, stored: str, entry: Any, wanted: Mapping[str, Shape]) -> None:
+        """Checks the tensor that the file calls `stored`, and records where it is."""
         name = stored if stored in wanted or stored == self._hub.tied_head else self._hub.prefix + stored
         if name not in wanted and name != self._hub.tied_head:
             if re.fullmatch(self._hub.ignored, stored):

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spmdplan.config.values import whole_number
 from spmdplan.data.tokenizer import FILES, Tokenizer
 from spmdplan.errors import InputError
-from spmdplan.report.units import printable
+from spmdplan.report.units import one_line
 from spmdplan.runtime import hosts
 
 _LOCK, _PLAN, _CONFIG = ".lock", "plan.json", "resolved-config.toml"
@@ -34,7 +35,7 @@ class Folder:
     profile = property(lambda self: self.path / "profile")
 
     def steps(self) -> list[int]:
-        """Those that have a checkpoint, in order."""
+        """The steps that have a checkpoint, in order."""
         names = os.listdir(self.checkpoints) if self.checkpoints.is_dir() else []
         return sorted(int(name) for name in names if re.fullmatch(r"[1-9][0-9]*", name))
 
@@ -42,12 +43,13 @@ class Folder:
         return self.checkpoints / str(step)
 
     def lines(self) -> list[dict[str, Any]]:
-        """The metrics, up to the first line that a crash left unfinished."""
-        return [line for line, _ in self._lines()]
+        """Every line of the metrics that can be read. A crash or an editor may have left others among them."""
+        written = self.metrics.read_bytes().splitlines() if self.metrics.is_file() else []
+        return [line for line in map(_metrics_line, written) if line is not None]
 
     @contextmanager
     def locked(self, is_shared: bool) -> Iterator[None]:
-        """With `is_shared`, it also checks that every host sees this same folder."""
+        """Keeps other runs out of the folder. With `is_shared`, every host must also see the first host's lock file."""
         token = hosts.exchanged(uuid.uuid4().hex)[0]
         with ExitStack() as stack:
 
@@ -61,11 +63,11 @@ class Folder:
                     os.fsync(file.fileno())
 
             hosts.on_first(take)
-            hosts.together(lambda: self._await(token) if is_shared and not hosts.is_first() else None)
+            hosts.together(lambda: self._wait_for_token(token) if is_shared and not hosts.is_first() else None)
             yield
 
     def begin(self, step: int, plan: Mapping[str, Any], config: str, tokenizer: Tokenizer | None) -> None:
-        """Makes it ready for the step after `step`. At 0, an earlier run is moved aside."""
+        """Prepares the folder for the step after `step`. If `step` is 0, an earlier run is moved aside."""
         with self._writing():
             if step == 0:
                 self._move_aside()
@@ -74,30 +76,23 @@ class Folder:
                     if re.fullmatch(r"\d+\.(orbax-checkpoint-tmp.*|pruned)", path.name):  # what a crash left
                         shutil.rmtree(path)
             if self.metrics.exists():
-                ends = [end for line, end in self._lines() if line["step"] <= step]
-                os.truncate(self.metrics, max(ends, default=0))
+                self._end_metrics_at(step)
             self._replace(_PLAN, json.dumps(plan, indent=2) + "\n")
             self._replace(_CONFIG, config)
             if tokenizer:
-                self._keep(tokenizer)
+                self._save_tokenizer(tokenizer)
 
     def prune(self, keep: int) -> None:
         with self._writing():
             for step in self.steps()[:-keep]:  # renamed first, so that half of one never passes for a checkpoint
                 shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f"{step}.pruned"))
 
-    def _lines(self) -> Iterator[tuple[dict[str, Any], int]]:
-        if not self.metrics.is_file():
-            return
-        with self.metrics.open("rb") as file:
-            for raw in file:
-                try:
-                    line = json.loads(raw)
-                except ValueError:
-                    return
-                if not raw.endswith(b"\n") or not isinstance(line, dict) or "step" not in line:
-                    return
-                yield line, file.tell()
+    def _end_metrics_at(self, step: int) -> None:
+        kept = "".join(json.dumps(line) + "\n" for line in self.lines() if line["step"] <= step)
+        if self.metrics.read_bytes().startswith(kept.encode()):
+            os.truncate(self.metrics, len(kept))  # it stays the same file, so `tail -f` goes on
+        else:
+            self._replace(self.metrics.name, kept)
 
     def _lock(self, file: Any) -> None:
         try:
@@ -109,7 +104,7 @@ class Folder:
         except OSError:
             return  # some network file systems have no locks
 
-    def _await(self, token: str) -> None:
+    def _wait_for_token(self, token: str) -> None:
         deadline, lock = time.monotonic() + _SHARING_SECONDS, self.path / _LOCK
         while not (lock.is_file() and lock.read_bytes() == token.encode()):
             if time.monotonic() > deadline:
@@ -118,26 +113,29 @@ class Folder:
 
     def _move_aside(self) -> None:
         """Moves only the run's own names, since the folder may hold the user's files too."""
-        own = self.checkpoints, self.metrics, self.tokenizer, self.tensorboard, self.profile
-        if earlier := [path for path in (*own, self.path / _PLAN, self.path / _CONFIG) if _holds_anything(path)]:
-            if not any(path.name in (_PLAN, _CONFIG, self.metrics.name) for path in earlier) and not self.steps():
-                raise InputError(
-                    f"train.out: {earlier[0]} is not a run's, and a run needs that name; use another folder"
-                )
-            home = self.path.resolve()
-            aside = next(
-                path for n in itertools.count(1) if not (path := home.with_name(f"{home.name}.earlier-{n}")).exists()
-            )
-            # Inside the folder where it is a volume of its own, or its parent is not ours.
-            if os.path.ismount(home) or not os.access(home.parent, os.W_OK):
-                aside = next(path for n in itertools.count(1) if not (path := home / f"earlier-{n}").exists())
-            aside.mkdir()
-            for path in earlier:
-                path.rename(aside / path.name)
-            print(printable(f"Moved the earlier run to {aside}"))
+        records = self.path / _PLAN, self.path / _CONFIG, self.metrics
+        subfolders = self.checkpoints, self.tokenizer, self.tensorboard, self.profile
+        earlier = [path for path in (*subfolders, *records) if _holds_anything(path)]
+        if not earlier:
+            return
+        if not any(path in records for path in earlier) and not self.steps():
+            raise InputError(f"train.out: {earlier[0]} is not a run's, and a run needs that name; use another folder")
+        aside = self._place_for_earlier_run()
+        aside.mkdir()
+        for path in earlier:
+            path.rename(aside / path.name)
+        print(one_line(f"Moved the earlier run to {aside}"))
 
-    def _keep(self, tokenizer: Tokenizer) -> None:
-        """It may differ from the last start's where the data is token ids."""
+    def _place_for_earlier_run(self) -> Path:
+        """A new name beside the folder, or inside it if it is a volume of its own or its parent is read-only."""
+        home = self.path.resolve()
+        is_inside = os.path.ismount(home) or not os.access(home.parent, os.W_OK)
+        stem = home / "earlier" if is_inside else home.with_name(f"{home.name}.earlier")
+        places = (Path(f"{stem}-{number}") for number in itertools.count(1))
+        return next(place for place in places if not place.exists())
+
+    def _save_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Replaces the run's copy, since a run on token ids may be resumed with another tokenizer."""
         draft = self.path / ".tokenizer.new"
         shutil.rmtree(draft, ignore_errors=True)
         tokenizer.save(draft)
@@ -150,7 +148,10 @@ class Folder:
 
     def _replace(self, name: str, text: str) -> None:
         draft = self.path / f".{name}.new"
-        draft.write_text(text, encoding="utf-8")
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(self.path / name)
 
     @contextmanager
@@ -159,6 +160,14 @@ class Folder:
             yield
         except OSError as error:
             raise InputError(f"train.out: cannot write to {self.path}: {error.strerror}") from None
+
+
+def _metrics_line(written: bytes) -> dict[str, Any] | None:
+    try:
+        line = json.loads(written)
+        return line | {"step": whole_number(line["step"])}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
 
 
 def _holds_anything(path: Path) -> bool:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, Field, ValidationError
+
 from spmdplan.config.load import Config, load
 from spmdplan.data.tokenizer import BYTES, Tokenizer, open_tokenizer
 from spmdplan.errors import InputError
@@ -17,9 +19,34 @@ from spmdplan.storage.run_folder import Folder
 _SETTABLE = ("data", "cluster", "parallel", "train.precision", "train.global_batch")
 
 
+class _Fingerprints(BaseModel):
+    weights: str | None = Field(alias="model.pretrained")
+    tokenizer: str | None = Field(alias="data.tokenizer")
+    tokens: str = Field(alias="data.path")
+
+
+class _Tables(BaseModel):
+    model: dict[str, Any]
+    data: dict[str, Any]
+
+
+class _Origin(BaseModel):
+    source: str
+    kept: dict[str, Any]
+
+
+class _Description(BaseModel):
+    """The entries that `train` adds to a checkpoint's description, and that later commands rely on."""
+
+    updates: int = Field(ge=0, lt=2**31)
+    identity: _Fingerprints
+    config: _Tables
+    pretrained: _Origin | None
+
+
 class StoredRun:
     def __init__(self, path: Path, step: int | None) -> None:
-        """The newest checkpoint, unless `step` names another."""
+        """Opens the newest checkpoint, unless `step` names another."""
         self.folder = Folder(path)
         if not (steps := self.folder.steps()):
             cause = "has no checkpoint" if path.is_dir() else "is not a folder"
@@ -30,12 +57,13 @@ class StoredRun:
         self.reader = open_checkpoint(self.folder, self.step)
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
-        """The run's own, with its own copy of the tokenizer, no pins, and no dropout."""
+        """The run's config, with the run's copy of the tokenizer, no pins, and no dropout."""
         overrides, tables = overrides or {}, self.reader.about["config"]
         if fixed := [key for key in overrides if not any(key == own or key.startswith(f"{own}.") for own in _SETTABLE)]:
             raise InputError(f"{fixed[0]} cannot be set on a stored run; these can: {', '.join(_SETTABLE)}")
         data = tables["data"] | {"tokenizer": self._tokenizer_source()}
-        data |= {"eval_fraction": 0} if overrides.get("data.eval_path") else {}
+        if overrides.get("data.eval_path"):
+            data["eval_fraction"] = 0
         config = load(tables | {"data": data, "parallel": {}}, overrides)
         return replace(config, model=replace(config.model, sizes=replace(config.model.sizes, dropout=0.0)))
 
@@ -49,13 +77,20 @@ class StoredRun:
 
 
 def open_checkpoint(folder: Folder, step: int) -> Reader:
-    reader = Reader(folder.checkpoint(step), _way_back(folder, step))
+    remedy = _way_back(folder, step)
+    reader = Reader(folder.checkpoint(step), remedy)
     if reader.about.get("step") != step:
         raise InputError(f"{reader.path} was not saved by `train` at step {step}; move it away")
+    try:
+        _Description.model_validate(reader.about, strict=True)
+    except ValidationError as error:
+        entry = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(f"{reader.path} is damaged: its description has no valid {entry}; {remedy}") from None
     return reader
 
 
 def _way_back(folder: Folder, step: int) -> str:
+    """The advice for a damaged checkpoint: how to use the one before it."""
     if not (earlier := [own for own in folder.steps() if own < step]):
         return "there is no earlier checkpoint, and `train --fresh` starts again"
     path = str(folder.checkpoint(step).absolute())

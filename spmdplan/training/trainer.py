@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from spmdplan.config.load import Config
-from spmdplan.errors import InputError
 from spmdplan.layout.layout import Layout
 from spmdplan.model.objective import Objective
 from spmdplan.report.progress import progress
@@ -23,7 +22,7 @@ from spmdplan.storage.portable import Portable
 from spmdplan.storage.pretrained import Pretrained
 from spmdplan.storage.run_folder import Folder
 from spmdplan.storage.stored_run import open_checkpoint
-from spmdplan.training.feed import Feed, placed_batches
+from spmdplan.training.feed import Feed, placed_batches, require_masking
 from spmdplan.training.identity import identity_of, require_same_run
 from spmdplan.training.loop import Loop
 from spmdplan.training.metrics import MetricsFile, Recorder, Sink, tensorboard, tensorboard_writer
@@ -33,7 +32,7 @@ from spmdplan.training.signals import stop_requests
 
 
 class Trainer:
-    """Making one opens and checks all that the run reads, and writes nothing in its folder."""
+    """The constructor opens and checks all that the run reads. Only `run` writes to the run's folder."""
 
     def __init__(
         self, config: Config, objective: Objective, layout: Layout, plan: Mapping[str, Any], is_fresh: bool
@@ -41,9 +40,7 @@ class Trainer:
         assert config.train.steps is not None
         self._config, self._steps, self._plan = config, config.train.steps, plan
         self.folder, self._is_fresh = Folder(config.out), is_fresh
-        is_masked = "positions" in layout.block_reads and layout.masks_documents
-        if config.data.mask_documents and not is_masked:
-            raise InputError(f"data.mask_documents: {config.model.family} does not give its attention the positions")
+        require_masking(config, layout)
         if config.train.tensorboard:
             tensorboard_writer()
         self._shapes = {path: own.shape for path, own in objective.shapes.items()}
@@ -51,14 +48,14 @@ class Trainer:
         self._row, self._tokenizer = feed.rows(), feed.sources.tokenizer()
         self.summary = " ".join(filter(None, (feed.summary(), feed.warning())))
         digest = self._tokenizer.digest if self._tokenizer else None
-        self._identity = identity_of(config, self._first_weights(), digest, feed.fingerprint())
+        self._identity = identity_of(config, self._pretrained_fingerprint(), digest, feed.fingerprint())
 
     @cached_property
     def _pretrained(self) -> Pretrained:
         return Pretrained(self._config.model, self._shapes)
 
-    def _first_weights(self) -> str | None:
-        """Their fingerprint. A resume that names the same source need not fetch them."""
+    def _pretrained_fingerprint(self) -> str | None:
+        """A resume that names the same source takes this from its checkpoint, and so need not fetch the weights."""
         if (source := self._config.model.pretrained) is None:
             return None
         if not self._is_fresh and (steps := self.folder.steps()):
@@ -74,11 +71,13 @@ class Trainer:
         hosts.require_same(self._identity | {f"train.{key}": value for key, value in train.items()} | layout)
 
     def earlier(self) -> Reader | None:
-        """The checkpoint to go on from."""
-        if not (newest := hosts.exchanged(0 if self._is_fresh else max(self.folder.steps(), default=0))[0]):
+        """The checkpoint to go on from, if there is one. The first host chooses it."""
+        newest_here = 0 if self._is_fresh else max(self.folder.steps(), default=0)
+        newest = hosts.exchanged(newest_here)[0]
+        if not newest:
             return None
         reader = hosts.together(lambda: open_checkpoint(self.folder, newest))
-        require_same_run(reader.about["identity"], self._identity, self.folder.path)
+        require_same_run(reader.about["identity"], self._identity, self._config)
         return reader
 
     def run(self, program: Program, step: Callable[[State, Any], Any], earlier: Reader | None) -> State:
@@ -87,7 +86,7 @@ class Trainer:
         use_compilation_cache()
         with ExitStack() as stack:
             poll = stack.enter_context(stop_requests())
-            state = Portable(program).state(earlier.sharded) if earlier else self._first_state(program)
+            state = Portable(program).state(earlier) if earlier else self._first_state(program)
             hosts.on_first(lambda: folder.begin(done, self._plan, config.text(), self._tokenizer))
             if table.jit:
                 program.compile()
@@ -97,7 +96,8 @@ class Trainer:
             file = stack.enter_context(closing(MetricsFile(folder.metrics))) if hosts.is_first() else None
             if file:
                 sinks += [file, stack.enter_context(progress(done, self._steps, tokens))]
-                sinks += [stack.enter_context(tensorboard(folder.tensorboard, done + 1))] if table.tensorboard else []
+                if table.tensorboard:
+                    sinks.append(stack.enter_context(tensorboard(folder.tensorboard, done + 1)))
             recorder = Recorder(sinks, schedule_of(config.optimizer, self._steps, np), tokens, done, updates)
             origin = config.model.pretrained and {"source": config.model.pretrained, "kept": config.model.kept}
             about = {"identity": self._identity, "config": config.tables(), "pretrained": origin}

@@ -13,7 +13,7 @@ from spmdplan.model.objective import Objective
 from spmdplan.training.loop import Loop
 from spmdplan.training.recipe import objective_of, schedule_of
 from support.runs import curve, lines_of
-from support.tiny import ROOT, config
+from support.tiny import PLAIN, ROOT, config
 
 
 @pytest.mark.every_jax
@@ -108,7 +108,7 @@ def test_a_bad_id_past_the_checked_prefix_stops_the_run_and_the_steps_before_it_
         ({"model": {"vocab": 100}}, "use at least 256"),
         ({"cluster": {"device": "h100"}}, "is not attached"),
         ({"cluster": {"devices": 2}, "parallel": {"tp": 3}}, "parallel.tp = 2"),
-        ({"cluster": {"memory_gib": 1e-5}}, "does not fit"),
+        ({"cluster": {"memory_gib": 1e-5}, "parallel": PLAIN}, "does not fit"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_compiled_or_written(tables, error, monkeypatch):
@@ -121,7 +121,7 @@ def test_bad_input_is_refused_before_anything_is_compiled_or_written(tables, err
 def test_the_next_step_is_queued_before_the_last_is_read():
     events = []
     recorder = SimpleNamespace(step=3, record=lambda metrics: events.append(f"read {metrics}"))
-    saver = SimpleNamespace(**dict.fromkeys(["is_due", "tend", "wait", "finish"], lambda *_: None))
+    saver = SimpleNamespace(**dict.fromkeys(["is_due", "prune_when_safe", "wait", "finish"], lambda *_: None))
 
     def step(state, batch):
         events.append(f"queue {batch}")
