@@ -47,7 +47,8 @@ def axes_that_split(name: str | None) -> Axes:
 AXIS_NAMES = tuple(axis.name for axis in AXES)  # in the order that people read them
 MESH_AXES = _in_mesh_order(lambda axis: True)
 ROW_AXES = axes_that_split(BATCH)
-DATA_AXES = _in_mesh_order(lambda axis: axis.splits in (BATCH, LENGTH))  # along which devices see other tokens
+# Along these, devices see other tokens. The step numbers its replicas in this order, so the length's axis comes last.
+DATA_AXES = ROW_AXES + axes_that_split(LENGTH)
 COPY_AXES = _in_mesh_order(lambda axis: axis.holds is Holding.COPY)
 GATHER_AXES = _in_mesh_order(lambda axis: axis.holds is Holding.PIECE)
 COMPUTE_AXES = _in_mesh_order(lambda axis: axis.holds is Holding.OWN_PART)

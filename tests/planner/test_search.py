@@ -1,13 +1,16 @@
+import optax
 import pytest
 
 from spmdplan.config.cluster import resolve_cluster
 from spmdplan.config.load import load
+from spmdplan.config.schema import ClusterTable, Pins
 from spmdplan.graph.trace import Graph
 from spmdplan.model.objective import Objective
 from spmdplan.planner.cost.pricing import Pricer
 from spmdplan.planner.search.ranking import Search, merit
-from spmdplan.planner.search.space import Space
+from spmdplan.planner.search.space import LeanSpace, Space
 from spmdplan.training.recipe import objective_of
+from support import mixed
 from support.tiny import config, preset
 
 
@@ -28,8 +31,18 @@ from support.tiny import config, preset
 def test_pruning_returns_what_full_enumeration_does(tables):
     loaded = load(tables)
     cluster = resolve_cluster(loaded.cluster)
-    graph = Graph(Objective(**objective_of(loaded, "bf16")), cluster.hardware.chip)
-    pricer, space = (Pricer(graph, cluster, loaded.parallel.rules), Space(graph, cluster.devices, loaded.parallel))
+    check_pruning(Objective(**objective_of(loaded, "bf16")), cluster, loaded.parallel)
+
+
+def test_pruning_loses_nothing_for_a_model_with_several_stacks():
+    objective = Objective(mixed.Mixed, mixed.PARTS.loss, optax.adam(0.1), mixed.batch(), mixed.PARTS)
+    table = ClusterTable(device="h100", devices=8, devices_per_node=2, network_gbit=0.001)
+    check_pruning(objective, resolve_cluster(table), Pins())
+
+
+def check_pruning(objective, cluster, pins):
+    graph = Graph(objective, cluster.hardware.chip)
+    pricer, space = Pricer(graph, cluster, pins.rules), Space(graph, cluster.devices, pins)
     ranking = Search(pricer, space).ranking()
 
     everything = sorted(map(pricer.price, space), key=merit)
@@ -43,3 +56,19 @@ def test_pruning_returns_what_full_enumeration_does(tables):
         del leaders[own]
     assert list(map(merit, ranking.alternatives)) == list(leaders.values())[:5]
     assert ranking.candidates == len(everything)
+
+    # The remedies look only at the leanest choices, among which the smallest strategy must be.
+    lean = LeanSpace(graph, cluster.devices, pins)
+    least = min(price.memory_bytes["peak"] for price in everything)
+    assert min(pricer.price(strategy).memory_bytes["peak"] for strategy in lean) == pytest.approx(least, rel=0.01)
+    assert bool(Search(pricer, lean).any_that_fits()) == fastest.fits
+
+
+@pytest.mark.parametrize("layers", [1260, 65536])
+def test_a_very_deep_model_has_few_counts_of_virtual_stages_and_each_can_be_pinned(layers):
+    loaded = load(config(model={"layers": layers}, cluster={"devices": 2}))
+    graph = Graph(Objective(**objective_of(loaded, "fp32")), resolve_cluster(loaded.cluster).hardware.chip)
+    counts = {strategy.virtual_stages for strategy in Space(graph, 2, loaded.parallel)}
+    assert {1, 2} <= counts
+    assert len(counts) <= 11
+    assert Pins(virtual_stages=max(counts)).virtual_stages >= 256

@@ -116,11 +116,15 @@ def test_dropout_differs_from_step_to_step():
     assert job.step(state, tiny.batch())[1]["loss"] != first["loss"]
 
 
-def test_a_batch_in_which_no_target_counts_changes_nothing():
-    job = spmdplan.parallelize(init, weighted, optax.sgd(1.0), BATCH, **pinned())
+def test_a_batch_in_which_no_target_counts_gives_the_optimizer_a_gradient_of_zero():
+    """AdamW still decays the weights, as it would on one device."""
+    optimizer = optax.adamw(0.1, weight_decay=0.5)
+    job = spmdplan.parallelize(init, weighted, optimizer, BATCH, **pinned())
     state, metrics = job.step(job.init(jax.random.key(0)), BATCH | {"y": 0 * BATCH["y"]})
     assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
-    np.testing.assert_equal(flat(job.params(state)), flat(jax.jit(init)(jax.random.key(0))))
+    before = flat(jax.jit(init)(jax.random.key(0)))
+    for path, after in flat(job.params(state)).items():
+        np.testing.assert_allclose(after, before[path] * (1 - 0.1 * 0.5), rtol=1e-6)
 
 
 def test_an_overflow_in_float16_skips_the_update_and_halves_the_scale():
