@@ -5,9 +5,13 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
+import optax
 import pytest
 
-from support.tiny import ROOT
+import spmdplan
+from spmdplan import nn
+from support.tiny import ROOT, pinned
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -47,6 +51,24 @@ def test_the_readmes_commands_run_and_the_last_prints_what_it_shows():
 def test_a_pages_python_runs(page):
     output_of("-m", "spmdplan", "init")
     assert "step 2/2" in output_of("-c", "\n".join(blocks(f"docs/{page}.md", "python")))
+
+
+def test_the_fused_operation_in_the_architecture_is_planned_and_run_exactly():
+    example = {}
+    exec(*blocks("docs/architecture.md", "python"), example)
+
+    def init(key):
+        scope = nn.Scope(key)
+        norm = nn.RMSNorm(scope, 8, 1e-5)
+        return nn.FeedForward(scope, 8, 13, norm=norm, activation=example["SquaredRelu"](), std=0.3, out_std=0.3)
+
+    batch = np.random.default_rng(0).normal(size=(8, 4, 8)).astype("f4")
+    pins = pinned(dp=2, tp=2, microbatches=2)
+    job = spmdplan.parallelize(init, lambda model, x, key: (model(x) ** 2).mean(), optax.sgd(0.1), batch, **pins)
+    assert job.plan.to_dict()["rules"]["mlp"] == ["tp"]
+    result = job.verify()
+    assert result.to_dict()["caveat"] is None
+    assert result.worst_gradient_error < 1e-5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

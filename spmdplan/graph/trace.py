@@ -12,6 +12,7 @@ from spmdplan.graph.complete import Classes
 from spmdplan.graph.cuts import Cuts
 from spmdplan.graph.flatten import downstream, needed, tensor_of
 from spmdplan.graph.ops import Op, Segment, Tensor
+from spmdplan.graph.optimizer import treats_layers_alike
 from spmdplan.graph.outline import Parts
 from spmdplan.graph.segments import Arguments, Results, trace_segment
 from spmdplan.layout.axes import BATCH, LAYERS, LENGTH
@@ -83,6 +84,11 @@ class Graph:
         """Whether the body's activations are named along `length`. A parameter's name alone constrains none of them."""
         bodies = self.layers() or [self.exit]
         return any(LENGTH in (names_in(op.mark) or ()) for body in bodies for op in body.forward)
+
+    @cached_property
+    def may_interleave(self) -> bool:
+        """Whether the optimizer allows the reordering of layers that virtual stages need."""
+        return treats_layers_alike(self.objective)
 
     @cached_property
     def unreached(self) -> list[str]:

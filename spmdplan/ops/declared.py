@@ -42,11 +42,10 @@ class Kernel:
     work: Callable[[Mapping[Any, int], int], Work]  # from a device's size of each letter, and cp
     whole: str = ""  # letters that it cannot split
     spans: str = ""  # a letter whose entries it mixes, and across which it communicates by itself under cp
-    groups: tuple[str, str] | None = (
-        None  # (k, h): each entry of k serves a run of h, so k is split only in step with h
-    )
+    # (k, h): each entry of k serves a run of h, so k is split only in step with h.
+    groups: tuple[str, str] | None = None
     normalises: str = ""  # a letter over which it takes a softmax
-    transposes: int = 0  # for autodiff's transpose of a per-device kernel: how many of its inputs were that one's
+    transposes: int = 0  # in a backward kernel: how many of its first inputs were the forward kernel's too
 
     attention: Attention | None = None
 

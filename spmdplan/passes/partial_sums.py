@@ -41,7 +41,8 @@ def with_joined_sums(function: Callable[..., Any], layout: Layout, are_layers: b
         return function
 
     def joined(weights: Mapping[str, jax.Array], *rest: Any) -> Any:
-        specs = (layout.places[path].compute[are_layers:] for path in sorted(weights))
+        first = 1 if are_layers else 0
+        specs = (layout.places[path].compute[first:] for path in sorted(weights))
         splits = [spec.index(("tp",)) if ("tp",) in spec else None for spec in specs]
         return run_edited(function, (weights, *rest), lambda program: _edited(program, splits, ways)[0])
 
@@ -104,7 +105,7 @@ def _followed(equation: Equation, given: list[Split], ways: int) -> tuple[Equati
     if name == "reshape":
         outer, shape = math.prod(equation.invars[0].aval.shape[:split]), equation.outvars[0].aval.shape
         return equation, [index for index, size in enumerate(shape) if size > 1 and math.prod(shape[:index]) == outer]
-    return equation, [split] * (name in _KEEPS_DIMENSIONS)
+    return equation, [split] if name in _KEEPS_DIMENSIONS else []
 
 
 def _is_linear(equation: Equation) -> bool:

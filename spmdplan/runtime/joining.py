@@ -9,7 +9,7 @@ import jax.numpy as jnp
 def joined(parts: Any, whole: Any, has_replicas: bool, is_exact: bool) -> Any:
     """`parts` has the microbatches first, and then any replicas. `whole` has the shapes that one batch gives.
 
-    What has an entry for each row gets its rows back in order, and what has no rows is averaged. Where the cut
+    A leaf with an entry for each row gets its rows back in order, and one with no rows is averaged. Where the cut
     `is_exact`, an integer is the same in every part, and stays an integer.
     """
 

@@ -53,7 +53,7 @@ class Piece(NamedTuple):
 
 
 def likeness(flow: Flow, sizes: AxisSizes) -> tuple[bool, ...]:
-    """All that a derivation takes from the sizes."""
+    """All that a derivation reads from the sizes. Meshes that agree in this can share one."""
     splits = sizes["tp"], sizes["pp"], sizes["tp"] * sizes["pp"]
     return sizes["tp"] > 1, sizes["cp"] > 1, *(in_step(*pair, n) for pair in flow.grouped_sizes for n in splits)
 
@@ -89,7 +89,7 @@ class Derivation:
         return Piece(tensor.shape, own, self.flow.itemsize.get(tensor, tensor.itemsize))
 
     def kernel_collectives(self, op: Op, work: Work) -> Iterator[Collective]:
-        """Those that a kernel runs by itself, whose sizes only it knows."""
+        """The collectives that a kernel runs by itself, whose sizes only the kernel knows."""
         assert op.kernel is not None
         if axes := self.splits[op].get(op.kernel.normalises):
             (count, size), why = work.statistics, f"softmax statistics over {op.names[op.kernel.normalises]}"
@@ -97,7 +97,7 @@ class Derivation:
         if work.gathered:
             why = self._placed(op, f"{op.kernel.name} needs the whole row's positions")
             yield Collective("all-gather", ("cp",), "int32", work.gathered, op.count, why)
-        for size in work.exchanged + work.exchanged_again * (op in self.flow.kept):
+        for size in work.exchanged + work.exchanged_again if op in self.flow.kept else work.exchanged:
             why = self._placed(op, f"{op.kernel.name} trades length for heads")
             yield Collective("all-to-all", ("cp",), op.inputs[0].dtype, size, op.count, why)
 
@@ -117,8 +117,9 @@ class Derivation:
         for state in waiting:
             self._reduce(op.outputs[0], *state)
 
-        is_exchanged = op.kernel and self.sizes["cp"] > 1 and self.flow.kept
-        for tensor, spec in list(zip(op.inputs, specs))[op.kernel.transposes if op.kernel and is_exchanged else 0 :]:
+        # Under cp, a kept kernel's backward pass finds its forward inputs already exchanged.
+        in_place = op.kernel.transposes if op.kernel and self.sizes["cp"] > 1 and self.flow.kept else 0
+        for tensor, spec in list(zip(op.inputs, specs))[in_place:]:
             self._move(op, tensor, self.spec(tensor.names), spec)
         used = tuple(dict.fromkeys(axis for axes in split.values() for axis in axes))
         if op.kernel and op.kernel.transposes and self.sizes["tp"] > 1 and "tp" not in used:

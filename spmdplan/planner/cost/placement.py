@@ -20,9 +20,10 @@ def dimensions_of(graph: Graph, path: str) -> tuple[str, ...]:
 
 def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], strategy: Strategy) -> Placement:
     tensor, stacked = graph.parameters[path], path in graph.objective.stacked
-    compute = (strategy.active(axes_that_split(LAYERS)),) * stacked + rules.spec(tensor.names[stacked:])
+    by_stage: Spec = (strategy.active(axes_that_split(LAYERS)),) if stacked else ()
+    compute = by_stage + rules.spec(tensor.names[len(by_stage) :])
     # A pinned name is split by its pin's axes and no others.
-    indices = [index for index in range(stacked, len(compute)) if tensor.names[index]]
+    indices = [index for index in range(len(by_stage), len(compute)) if tensor.names[index]]
     free = [index for index in indices if tensor.names[index] not in pinned]
     asked = [index for index in indices if set(GATHER_AXES) & set(pinned.get(tensor.names[index] or "", ()))]
 
@@ -38,8 +39,10 @@ def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], str
 
 
 def _split(shape: Shape, spec: Spec, axes: Axes, indices: list[int], strategy: Strategy) -> Spec:
-    """Adds axes to the dimension that they pad least. One that is already split takes them only without padding,
-    since its pieces would otherwise not line up with those of the spec before."""
+    """Adds the axes to the dimension that they pad least.
+
+    A dimension that is already split takes them only without padding, or its new pieces would not line up with the old.
+    """
     if not axes:
         return spec
     pieces, count = local_shape(shape, spec, strategy.sizes), ways(axes, strategy.sizes)

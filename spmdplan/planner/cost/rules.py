@@ -19,14 +19,14 @@ class RuleBook:
         stacked = set(graph.objective.stacked)
         self._partners: dict[str, set[str]] = defaultdict(set)  # the names that share a weight with each
         for path, tensor in graph.parameters.items():
-            for name in (names := set(filter(None, tensor.names[path in stacked :]))):
+            for name in (names := set(filter(None, tensor.names[1:] if path in stacked else tensor.names))):
                 self._partners[name] |= names
         self.in_block = {name for path in stacked for name in graph.parameters[path].names[1:] if name}
         self._ops = [op for segment in graph.segments for op in segment.ops]
 
     @cached_property
     def groups(self) -> dict[str, tuple[str, int, int]]:
-        """For each name whose entries serve runs of another's, as kv heads do: that name, and both sizes."""
+        """Names like kv_heads, each of whose entries serves several of another name's: that name, and both sizes."""
         found = {}
         for op in self._ops:
             if op.kernel and op.kernel.groups and set(op.kernel.groups) <= op.names.keys():
@@ -42,7 +42,7 @@ class RuleBook:
 
     @cached_property
     def splittable(self) -> list[str]:
-        """Names of which no weight has two, taken in order of the least traffic for the work that they share out."""
+        """The names for tp to split: those with the least traffic for their work, and at most one of each weight."""
         stream = (name for leaf in self._graph.stream for name in leaf.names)
         given = (name for tensor in self._graph.batch for name in tensor.names)
         blocked = {BATCH, LENGTH, *stream, *given, *self.pinned, *self.needed_whole}
@@ -95,7 +95,7 @@ class RuleBook:
 
 
 def in_step(size: int, leader_size: int, ways: int) -> bool:
-    """Whether each device's piece of a grouped dimension is the one that its piece of the leader reads."""
+    """Whether each device holds just the entries of a grouped dimension that its piece of the leader reads."""
     return size == leader_size or size % ways == 0
 
 

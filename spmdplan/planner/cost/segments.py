@@ -71,13 +71,11 @@ class Formula:
             local = {k: ceil_div(n, ways(split[k], sizes)) if split.get(k) else n for k, n in op.sizes.items()}
             if op.kernel:
                 work = op.kernel.work(local, sizes["cp"])
-                seconds[index], flops = (
-                    _kernel_seconds(work, itemsize, read[index], written[index], cluster),
-                    work.model_flops,
-                )
+                seconds[index] = _kernel_seconds(work, itemsize, read[index], written[index], cluster)
+                flops = work.model_flops
                 held[index] += work.scratch_bytes
                 early += work.freed_bytes
-                residual += work.kept_bytes * (op in derived.flow.kept)
+                residual += work.kept_bytes if op in derived.flow.kept else 0
                 collectives += derived.kernel_collectives(op, work)
             else:
                 shape = _matmul_shape(op, local)
@@ -91,7 +89,7 @@ class Formula:
 
 
 def _tiled_bytes(piece: Piece, sizes: AxisSizes, lanes: int) -> int:
-    """A TPU pads a last dimension to its vector lanes. One under half as wide, its compiler moves inward."""
+    """A TPU pads the last dimension to its vector lanes, unless it is under half as wide and gets moved inward."""
     *_, last = 1, *local_shape(piece.shape, piece.spec, sizes)
     return piece.bytes(sizes) // last * lanes if lanes <= 2 * last < 2 * lanes else piece.bytes(sizes)
 

@@ -10,12 +10,10 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple, get_args
 
 from spmdplan.config.schema import Pins
-from spmdplan.errors import InputError, nearest_values, suggest
-from spmdplan.graph.optimizer import treats_layers_alike
+from spmdplan.errors import InputError
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import (
     BATCH,
-    COMPUTE_AXES,
     COPY_AXES,
     GATHER_AXES,
     LAYERS,
@@ -26,10 +24,9 @@ from spmdplan.layout.axes import (
 )
 from spmdplan.layout.rules import ceil_div, divisors, ways
 from spmdplan.layout.strategy import MAX_VIRTUAL_STAGES, Remat, Strategy
-from spmdplan.planner.cost.placement import dimensions_of
+from spmdplan.planner.search.pins import checked_pins, multiples_near
 
 _MOST_CHUNK_COUNTS = 16  # which a stage of up to 72 layers stays within
-_NEEDS_STAGES = "needs the model's embedding, block and head; pass `stages` to parallelize"
 
 
 class Sharing(NamedTuple):
@@ -49,9 +46,7 @@ class Space:
         self._lengths = graph.lengths
         self._batchings: dict[tuple[int, int], dict[int, Sequence[int]]] = {}
         self._sharings: dict[tuple[object, ...], list[Sharing]] = {}
-        self.pins = pins = self._with_implied(pins)
-        self._check_model(pins)
-        self._check_devices(pins)
+        self.pins = checked_pins(graph, devices, pins)
 
     # The space is a tree, and each method gives a level. Until the last, one axis stands for all that split rows.
 
@@ -114,18 +109,18 @@ class Space:
         return self._sharings[key]
 
     def __iter__(self) -> Iterator[Strategy]:
-        for node, sharings in self._twigs():
+        for node, sharings in self._branches():
             yield from (_leaf(*node, sharing) for sharing in sharings)
 
     def sample(self, count: int, total: int) -> Iterator[Strategy]:
         """`count` of the `total` strategies, or all, each as likely as any other. They are the same every time."""
         wanted, passed = sorted(random.Random(0).sample(range(total), min(count, total)), reverse=True), 0
-        for node, sharings in self._twigs():
+        for node, sharings in self._branches():
             passed += len(sharings)
             while wanted and wanted[-1] < passed:
                 yield _leaf(*node, sharings[wanted.pop() - passed])
 
-    def _twigs(self) -> Iterator[tuple[tuple[Strategy, Remat, int, int], list[Sharing]]]:
+    def _branches(self) -> Iterator[tuple[tuple[Strategy, Remat, int, int], list[Sharing]]]:
         for shape, remat in itertools.product(self.shapes(), self.remats):
             for count, chunks in self.batching(shape).items():
                 yield from (((shape, remat, count, virtual), self.sharings(shape, count)) for virtual in chunks)
@@ -155,13 +150,9 @@ class Space:
         return size == 1 or axis not in axes_that_split(LAYERS) or size <= max(self._depths, default=0)
 
     def _chunk_counts(self, pp: int) -> list[int]:
-        if pp == 1 or not self._may_interleave:
+        if pp == 1 or not self._graph.may_interleave:
             return [1]
         return sorted({count for layers in self._depths for count in _chunk_counts(ceil_div(layers, pp))})
-
-    @cached_property
-    def _may_interleave(self) -> bool:
-        return treats_layers_alike(self._graph.objective)
 
     def _why_no_interleaving(self, shape: Strategy) -> str:
         pins, pp = self.pins, shape.pp
@@ -169,7 +160,7 @@ class Space:
         problem = f"parallel.virtual_stages = {pins.virtual_stages} needs microbatches in multiples of pp = {pp}{given}"
         if working := [str(count) for count in divisors(self._rows // shape.row_ways) if count % pp == 0]:
             return f"{problem}; use parallel.microbatches = {', '.join(working)}"
-        batches = _multiples_near(self._rows, [shape.row_ways * pp])
+        batches = multiples_near(self._rows, [shape.row_ways * pp])
         return f"{problem}, and none divides the batch; use train.global_batch = {batches} with microbatches = {pp}"
 
     def _why_no_batching(self, shapes: list[Strategy]) -> str:
@@ -180,73 +171,7 @@ class Space:
         units = sorted({shape.row_ways * count for shape in shapes})
         return (
             f"train.global_batch = {self._rows} does not divide by {' x '.join(ROW_AXES)} x microbatches = "
-            f"{units[0]}; use {_multiples_near(self._rows, units)}"
-        )
-
-    def _with_implied(self, pins: Pins) -> Pins:
-        """Checks the pinned rules. One on the batch, the length or the layers is a statement about mesh axes."""
-        graph = self._graph
-        stacks = {dimensions_of(graph, path)[0] for path in graph.objective.stacked}
-        known = {BATCH, *(name for path in graph.parameters for name in dimensions_of(graph, path))}
-        if self._lengths:
-            known.add(LENGTH)
-        in_block = {name for path in graph.objective.stacked for name in dimensions_of(graph, path)}
-        in_block.update(name for leaf in graph.stream for name in leaf.names if name)
-        implied: dict[str, tuple[Any, str]] = {}
-        for name, axes in pins.rules.items():
-            key = f"parallel.rules.{name}"
-            if name not in known:
-                raise InputError(f"{key} names no logical axis of this model; {suggest(name, sorted(known))}")
-            own = axes_that_split(LAYERS if name in stacks else name)
-            by_rules = axes_that_split(None)
-            if own:
-                allowed = own + by_rules if name == LENGTH else own
-            else:
-                allowed = (by_rules if name in in_block else COMPUTE_AXES) + GATHER_AXES
-            if not set(axes) <= set(allowed):
-                raise InputError(f"{key} = {list(axes)} cannot be run; use {', '.join(allowed)} or []")
-            implied |= {axis: (1, key) for axis in own if axis not in axes}
-            if name == LENGTH:
-                implied["sequence_parallel"] = any(axis in by_rules for axis in axes), key
-        for field, (value, key) in implied.items():
-            if getattr(pins, field) not in (None, value):
-                raise InputError(f"{key} contradicts parallel.{field}; remove one of them")
-        return pins.model_copy(update={field: value for field, (value, _) in implied.items()})
-
-    def _check_model(self, pins: Pins) -> None:
-        if not self._depths and (pins.pp or 1) > 1:
-            raise InputError(f"parallel.pp = {pins.pp}: a pipeline {_NEEDS_STAGES}")
-        if not self._depths and pins.remat not in (None, "none"):
-            raise InputError(f"parallel.remat = {pins.remat!r} {_NEEDS_STAGES}")
-        if pins.sequence_parallel and pins.tp != 1 and not self._graph.names_length:
-            raise InputError("parallel.sequence_parallel needs activations that spmdplan.nn.named gives a `length`")
-        if pins.cp and pins.cp > 1:
-            if reason := self._graph.cuts.refusal(LENGTH, pins.cp):
-                raise InputError(f"parallel.cp = {pins.cp} cannot split this model's rows: {reason}")
-            if length := next((length for length in self._lengths if length % pins.cp), None):
-                working = _multiples_near(length, [pins.cp])
-                raise InputError(f"data.seq_len = {length} does not divide by parallel.cp = {pins.cp}; use {working}")
-        if (pins.virtual_stages or 1) > 1 and pins.pp != 1 and self._depths and not self._may_interleave:
-            raise InputError(
-                f"parallel.virtual_stages = {pins.virtual_stages} reorders the stack of layers, and this optimizer's "
-                "update depends on the stack's order or depth; use 1"
-            )
-
-    def _check_devices(self, pins: Pins) -> None:
-        pinned = pins.sizes
-        product, is_whole = math.prod(pinned.values()), len(pinned) == len(MESH_AXES)
-        if product == self._devices or (self._devices % product == 0 and not is_whole):
-            return
-        fixes = []
-        for axis, size in pinned.items():
-            room, spare = divmod(self._devices, product // size)
-            if not spare and (size > 1 or product < self._devices):
-                fixes.append(f"parallel.{axis} = {nearest_values(size, [room] if is_whole else divisors(room))}")
-        shown = " x ".join(f"parallel.{axis} = {size}" for axis, size in pinned.items())
-        devices = product if is_whole else _multiples_near(self._devices, [product])
-        raise InputError(
-            f"{shown} needs {'' if is_whole else 'a multiple of '}{product} devices, but cluster.devices = "
-            f"{self._devices}; use {', or '.join([*fixes[:3], f'cluster.devices = {devices}'])}"
+            f"{units[0]}; use {multiples_near(self._rows, units)}"
         )
 
 
@@ -298,7 +223,3 @@ def _leaf(shape: Strategy, remat: Remat, count: int, virtual: int, sharing: Shar
 
 def _options(pinned: Any, free: Sequence[Any]) -> Sequence[Any]:
     return free if pinned is None else [pinned]
-
-
-def _multiples_near(value: int, units: Sequence[int]) -> str:
-    return nearest_values(value, [n * unit for unit in units for n in (value // unit, value // unit + 1) if n])

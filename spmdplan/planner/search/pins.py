@@ -1,0 +1,94 @@
+"""Checks the pins of `[parallel]` against the model and the cluster, and says what would work."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from spmdplan.config.schema import Pins
+from spmdplan.errors import InputError, nearest_values, suggest
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.axes import BATCH, COMPUTE_AXES, GATHER_AXES, LAYERS, LENGTH, MESH_AXES, axes_that_split
+from spmdplan.layout.rules import divisors
+from spmdplan.planner.cost.placement import dimensions_of
+
+_NEEDS_STAGES = "needs the model's embedding, block and head; pass `stages` to parallelize"
+
+
+def checked_pins(graph: Graph, devices: int, pins: Pins) -> Pins:
+    """The pins, with those that the pinned rules imply."""
+    pins = _with_implied(graph, pins)
+    _check_model(graph, pins)
+    _check_devices(devices, pins)
+    return pins
+
+
+def _with_implied(graph: Graph, pins: Pins) -> Pins:
+    """Checks the pinned rules. One on the batch, the length or the layers is a statement about mesh axes."""
+    stacks = {dimensions_of(graph, path)[0] for path in graph.objective.stacked}
+    known = {BATCH, *(name for path in graph.parameters for name in dimensions_of(graph, path))}
+    if graph.lengths:
+        known.add(LENGTH)
+    in_block = {name for path in graph.objective.stacked for name in dimensions_of(graph, path)}
+    in_block.update(name for leaf in graph.stream for name in leaf.names if name)
+    implied: dict[str, tuple[Any, str]] = {}
+    for name, axes in pins.rules.items():
+        key = f"parallel.rules.{name}"
+        if name not in known:
+            raise InputError(f"{key} names no logical axis of this model; {suggest(name, sorted(known))}")
+        own = axes_that_split(LAYERS if name in stacks else name)
+        by_rules = axes_that_split(None)
+        if own:
+            allowed = own + by_rules if name == LENGTH else own
+        else:
+            allowed = (by_rules if name in in_block else COMPUTE_AXES) + GATHER_AXES
+        if not set(axes) <= set(allowed):
+            raise InputError(f"{key} = {list(axes)} cannot be run; use {', '.join(allowed)} or []")
+        implied |= {axis: (1, key) for axis in own if axis not in axes}
+        if name == LENGTH:
+            implied["sequence_parallel"] = any(axis in by_rules for axis in axes), key
+    for field, (value, key) in implied.items():
+        if getattr(pins, field) not in (None, value):
+            raise InputError(f"{key} contradicts parallel.{field}; remove one of them")
+    return pins.model_copy(update={field: value for field, (value, _) in implied.items()})
+
+
+def _check_model(graph: Graph, pins: Pins) -> None:
+    if not graph.objective.stacks and (pins.pp or 1) > 1:
+        raise InputError(f"parallel.pp = {pins.pp}: a pipeline {_NEEDS_STAGES}")
+    if not graph.objective.stacks and pins.remat not in (None, "none"):
+        raise InputError(f"parallel.remat = {pins.remat!r} {_NEEDS_STAGES}")
+    if pins.sequence_parallel and pins.tp != 1 and not graph.names_length:
+        raise InputError("parallel.sequence_parallel needs activations that spmdplan.nn.named gives a `length`")
+    if pins.cp and pins.cp > 1:
+        if reason := graph.cuts.refusal(LENGTH, pins.cp):
+            raise InputError(f"parallel.cp = {pins.cp} cannot split this model's rows: {reason}")
+        if length := next((length for length in graph.lengths if length % pins.cp), None):
+            working = multiples_near(length, [pins.cp])
+            raise InputError(f"data.seq_len = {length} does not divide by parallel.cp = {pins.cp}; use {working}")
+    if (pins.virtual_stages or 1) > 1 and pins.pp != 1 and graph.objective.stacks and not graph.may_interleave:
+        raise InputError(
+            f"parallel.virtual_stages = {pins.virtual_stages} reorders the stack of layers, and this optimizer's "
+            "update depends on the stack's order or depth; use 1"
+        )
+
+
+def _check_devices(count: int, pins: Pins) -> None:
+    pinned = pins.sizes
+    product, is_whole = math.prod(pinned.values()), len(pinned) == len(MESH_AXES)
+    if product == count or (count % product == 0 and not is_whole):
+        return
+    fixes = []
+    for axis, size in pinned.items():
+        room, spare = divmod(count, product // size)
+        if not spare and (size > 1 or product < count):
+            fixes.append(f"parallel.{axis} = {nearest_values(size, [room] if is_whole else divisors(room))}")
+    shown = " x ".join(f"parallel.{axis} = {size}" for axis, size in pinned.items())
+    devices = product if is_whole else multiples_near(count, [product])
+    raise InputError(
+        f"{shown} needs {'' if is_whole else 'a multiple of '}{product} devices, but cluster.devices = "
+        f"{count}; use {', or '.join([*fixes[:3], f'cluster.devices = {devices}'])}"
+    )
+
+
+def multiples_near(value: int, units: Sequence[int]) -> str:
+    return nearest_values(value, [n * unit for unit in units for n in (value // unit, value // unit + 1) if n])
