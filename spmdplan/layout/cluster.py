@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 from spmdplan.errors import InputError, suggest
 
@@ -68,6 +68,17 @@ class Hardware(BaseModel):
     orders_collectives: bool = False
     clock_ghz: Positive | None = None
     compiler_options: Options = {}
+    _edited_copy_of: str | None = PrivateAttr(None)
+
+    def as_edited_copy(self, file_name: str) -> "Hardware":
+        """A user's file that has the name of one of ours, but other values, is shown under a name of its own."""
+        renamed = self.model_copy(update={"name": f"{self.name} ({file_name})"})
+        renamed._edited_copy_of = self.name
+        return renamed
+
+    @property
+    def edited_copy_of(self) -> str | None:
+        return self._edited_copy_of
 
     @property
     def chip(self) -> Chip:
@@ -78,11 +89,6 @@ class Hardware(BaseModel):
 class Cluster:
     hardware: Hardware
     devices: int
-
-    @property
-    def description(self) -> dict[str, Any]:
-        in_node = min(self.devices, self.hardware.devices_per_node)
-        return {"device": self.hardware.name, "devices": self.devices, "devices_per_node": in_node}
 
     @property
     def sharing(self) -> int:
@@ -114,7 +120,7 @@ def find_hardware(device: str) -> Hardware:
         if hardware.memory_gib is None and hardware.platform != "cpu":
             raise InputError(f"{path}: memory_gib is required")
         is_edited_copy = known.get(hardware.name, hardware) != hardware
-        return hardware.model_copy(update={"name": f"{hardware.name} ({path.name})"}) if is_edited_copy else hardware
+        return hardware.as_edited_copy(path.name) if is_edited_copy else hardware
     raise InputError(f"cluster.device = {device!r} is not known; {suggest(name, ['auto', *known])}")
 
 
