@@ -11,7 +11,7 @@ import jax
 from spmdplan.checks.audit import Audit
 from spmdplan.checks.calibrate import SIMULATED, calibrated_text
 from spmdplan.checks.shrink import MAX_DEVICES, shrink
-from spmdplan.checks.verify import Verification
+from spmdplan.checks.verify import Verification, with_shrunk
 from spmdplan.config import paddle
 from spmdplan.config.cluster import attached_devices, resolve_cluster, trial_cluster
 from spmdplan.config.load import Config, Source, load, naming
@@ -22,9 +22,10 @@ from spmdplan.layout.axes import MESH_ORDERS
 from spmdplan.layout.cluster import Cluster
 from spmdplan.model.objective import Objective
 from spmdplan.model.stages import Stages
-from spmdplan.planner.plan import Plan, layout_of, make_plan, trace, with_entries
+from spmdplan.planner.plan import Plan, layout_of, make_plan, report_of, trace, with_report
 from spmdplan.planner.saved import SavedPlan
 from spmdplan.planner.sizing import budget, compared
+from spmdplan.report.plan_report import ClusterDescription, ModelDescription
 from spmdplan.training import recipe
 
 Overrides = Mapping[str, Any] | None
@@ -48,9 +49,11 @@ def parallelize(
     `Weighted`. `optimizer` is an Optax transformation, and `batch` a pytree of arrays or shapes, rows first.
     `cluster` is the `[cluster]` table, `gradient_dtype` is as in `[train]`, and other keywords are `[parallel]` pins.
     """
-    table, pinned = read_table("cluster", ClusterTable, cluster or {}), read_table("parallel", Pins, pins)
+    table = read_table("cluster", ClusterTable, cluster or {})
+    pinned = read_table("parallel", Pins, pins)
     dtype = recipe.DTYPES[read_table("train", Gradients, {"gradient_dtype": gradient_dtype}).gradient_dtype]
-    objective, resolved = Objective(init, loss, optimizer, batch, stages, dtype), resolve_cluster(table)
+    objective = Objective(init, loss, optimizer, batch, stages, dtype)
+    resolved = resolve_cluster(table)
     return Job(objective, table, make_plan(trace(objective, resolved, pinned), resolved, pinned), batch)
 
 
@@ -64,29 +67,32 @@ def plan(
     asked = read_table("plan", Question, {"tokens": tokens, "compare": compare})
     with naming(config):
         loaded = load(config, overrides)
-        job, per_step = job_of(loaded), loaded.train.global_batch * loaded.data.seq_len
-        total = asked.tokens or (loaded.train.steps and loaded.train.steps * per_step)
+        job = job_of(loaded)
+        per_step = loaded.train.global_batch * loaded.data.seq_len
+        total = asked.tokens or (loaded.train.steps * per_step if loaded.train.steps else None)
         rows = []
         if asked.compare:
             cluster = resolve_cluster(loaded.cluster)
             graph = trace(job._objective, cluster, loaded.parallel)
             clusters = (replace(cluster, devices=count) for count in sorted(set(asked.compare)))
             rows = [compared(graph, other, loaded.parallel, total, per_step) for other in clusters]
-        return with_entries(job.plan, budget=budget(job.plan.to_dict(), total, per_step), comparison=rows)
+        report = report_of(job.plan)
+        return with_report(job.plan, replace(report, budget=budget(report, total, per_step), comparison=tuple(rows)))
 
 
 def verify(config: Source, overrides: Overrides = None) -> Verification:
     """Compares every gradient under the planned layout with one device's, on random tokens."""
     with naming(config):
         loaded = load(config, overrides)
-        job = job_of(loaded)
-        planned, layout = job.plan.to_dict(), layout_of(job.plan)
+        planned = job_of(loaded).plan
+        layout = layout_of(planned)
         table = trial_cluster(loaded.cluster, min(layout.strategy.devices, MAX_DEVICES))
-        small, changes = shrink(replace(loaded, cluster=table), layout, planned["parameters"])
-        trial = resolve_cluster(small.cluster)  # whatever its devices, it runs the step that the planned ones would
+        small, changes = shrink(replace(loaded, cluster=table), layout, report_of(planned).parameters)
+        # Whatever devices the trial has, it orders its collectives only if the planned devices would.
+        trial = resolve_cluster(small.cluster)
         hardware = trial.hardware.model_copy(update={"orders_collectives": layout.pace is not None})
-        result = job_of(small, "fp32", cluster=replace(trial, hardware=hardware)).verify(recipe.trial_batch(small))
-        return Verification(result.to_dict() | {"shrunk": changes})
+        job = job_of(small, "fp32", cluster=replace(trial, hardware=hardware))
+        return with_shrunk(job.verify(recipe.trial_batch(small)), changes)
 
 
 def audit(config: Source, overrides: Overrides = None) -> Audit:
@@ -119,12 +125,21 @@ def job_of(
     """`parallelize` for a config, whose plan also says what the model is. `cluster` replaces the config's own."""
     cluster = cluster or resolve_cluster(config.cluster)
     precision = precision or recipe.precision_of(config, cluster.hardware.platform)
-    arguments, model = recipe.objective_of(config, precision), recipe.description_of(config, precision)
+    arguments = recipe.objective_of(config, precision)
+    model = _model_description(config, precision)
     if saved:
-        saved.require_subject(model, cluster.description)
+        saved.require_subject(model, ClusterDescription.of(cluster))
     objective = Objective(**arguments)
     pins, orders = (saved.pins, [saved.mesh_order]) if saved else (config.parallel, MESH_ORDERS)
     planned = make_plan(trace(objective, cluster, pins), cluster, pins, orders)
+    report = replace(report_of(planned), model=model)
     if saved:
-        saved.require_specs(planned.to_dict())
-    return Job(objective, config.cluster, with_entries(planned, model=model), arguments["batch"])
+        saved.require_parameters(report)
+        report = replace(report, notes=(*saved.placement_notes(report), *report.notes))
+    return Job(objective, config.cluster, with_report(planned, report), arguments["batch"])
+
+
+def _model_description(config: Config, precision: str) -> ModelDescription:
+    entries = recipe.description_of(config, precision)
+    overridden = tuple(entries.pop("overridden"))
+    return ModelDescription(**entries, overridden=overridden)

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +15,6 @@ from jax.sharding import Mesh
 
 from spmdplan.checks.hlo import collectives_in
 from spmdplan.checks.replay import replay
-from spmdplan.checks.result import Result
 from spmdplan.checks.targets import Target
 from spmdplan.errors import DoesNotFitError, InputError
 from spmdplan.layout.cluster import Cluster
@@ -23,26 +22,34 @@ from spmdplan.layout.layout import Layout
 from spmdplan.layout.mesh import build_mesh
 from spmdplan.model.objective import Objective
 from spmdplan.report.audit import audit_text
+from spmdplan.report.audit_report import AuditReport, Bytes, CompiledCollective, TrafficGroup
 from spmdplan.report.html.audit import audit_html
+from spmdplan.report.plan_report import PlannedCollective, PlanReport
 from spmdplan.runtime.step import Program
 
-FORMAT = 1
 # Traffic of one kind, axis and dtype is unplanned if it passes its plan by all three of these.
 _OWN_SHARE, _TOTAL_SHARE, _LEAST_BYTES = 0.1, 0.01, 4096
 _RING_SHARE = 1.5  # a ring passes each piece once, and up to half as many again where it runs both ways
-_DISABLED = "xla_disable_hlo_passes"
+_DISABLED_PASSES = "xla_disable_hlo_passes"
 _HLO_START = b"HloModule "
-_TIMES = ("seconds", "causes", "waits", "ops", "lanes")
+_REDUCTIONS = ("all-reduce", "reduce-scatter")
 
-Group = tuple[str, str, str]  # a kind, a mesh axis and a dtype
-Entry = Mapping[str, Any]  # a collective, as in a plan's document
+Collective = PlannedCollective | CompiledCollective
 
 
 @dataclass(frozen=True, repr=False)
-class Audit(Result):
-    """`to_dict()` is what `spmdplan audit --json` prints. It is true if the check passed."""
+class Audit:
+    """`to_dict()` is what `spmdplan audit --json` prints. An audit is true if the check passed."""
 
+    _report: AuditReport
     _program_text: str = field(compare=False)
+
+    @property
+    def ok(self) -> bool:
+        return self._report.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._report.to_dict()
 
     def save_hlo(self, path: str | os.PathLike[str]) -> None:
         """Writes the compiled program's text. It replaces an earlier program's, and no other file."""
@@ -53,11 +60,14 @@ class Audit(Result):
         except OSError as error:
             raise InputError(f"cannot write {target}: {error.strerror}") from None
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     def __repr__(self) -> str:
-        return audit_text(self._document)
+        return audit_text(self._report)
 
     def _repr_html_(self) -> str:
-        return str(audit_html(self._document))
+        return str(audit_html(self._report))
 
 
 def hlo_destination(path: str | os.PathLike[str]) -> Path:
@@ -75,7 +85,7 @@ def hlo_destination(path: str | os.PathLike[str]) -> Path:
 
 class Compilation(NamedTuple):
     executable: Any
-    collectives: list[dict[str, Any]]
+    collectives: list[CompiledCollective]
     rematerializations: list[str]
 
 
@@ -87,7 +97,7 @@ def compile_and_read(lowered: Any, mesh: Mesh, disabled_passes: str = "") -> Com
             "xla_dump_hlo_pass_re": "spmd-partition",
             "xla_dump_emitter_re": "none",
             # The random name is no pass. It keeps any cache from answering for the compiler.
-            _DISABLED: ",".join(filter(None, (disabled_passes, uuid.uuid4().hex))),
+            _DISABLED_PASSES: ",".join(filter(None, (disabled_passes, uuid.uuid4().hex))),
         }
         log = Path(folder, "log")
         with _standard_error_to(log):
@@ -96,32 +106,35 @@ def compile_and_read(lowered: Any, mesh: Mesh, disabled_passes: str = "") -> Com
         modules = sorted(Path(folder).glob("*.after_*spmd-partitioning.before_*.txt"))
         assert modules or mesh.size == 1, "the compiler wrote no partitioned module"
         found = collectives_in(modules[-1].read_text(), mesh.shape) if modules else []
-    return Compilation(executable, [vars(c) | {"axes": list(c.axes)} for c in found], warnings)
+    return Compilation(executable, found, warnings)
 
 
-def traffic(collectives: Iterable[Entry]) -> Counter[Group]:
+def traffic(collectives: Iterable[Collective]) -> Counter[TrafficGroup]:
     """Bytes a step by kind, axis and dtype. One over several axes counts for each, as it would if run axis by axis."""
-    totals: Counter[Group] = Counter()
+    totals: Counter[TrafficGroup] = Counter()
     for collective in collectives:
         for group in _groups(collective):
-            totals[group] += collective["bytes"] * collective["count"]
+            totals[group] += collective.step_bytes
     return totals
 
 
-def over_plan(planned: Counter[Group], compiled: Counter[Group]) -> set[Group]:
-    """The TPU's partitioner runs a large gather or scatter as a ring of permutes, woven into its matmul."""
+def over_plan(planned: Counter[TrafficGroup], compiled: Counter[TrafficGroup]) -> set[TrafficGroup]:
+    """The groups that send much more than was planned.
+
+    The TPU's partitioner runs a large gather or scatter as a ring of permutes, woven into its matmul. So permutes may
+    take the place of any planned gather or reduction that the compiled step lacks.
+    """
     allowed = planned.copy()
     for (kind, axis, dtype), missing in (planned - compiled).items():
         if kind in ("reduction", "all-gather"):
-            allowed["collective-permute", axis, dtype] += int(_RING_SHARE * missing)
+            allowed[TrafficGroup("collective-permute", axis, dtype)] += int(_RING_SHARE * missing)
     large = max(_TOTAL_SHARE * planned.total(), _LEAST_BYTES)
     return {key for key, size in compiled.items() if size - allowed[key] > max(_OWN_SHARE * allowed[key], large)}
 
 
-def audit_plan(
-    objective: Objective, layout: Layout, plan: Mapping[str, Any], cluster: Cluster, target: Target
-) -> Audit:
-    stand_ins, mesh = list(target.stand_ins), build_mesh(layout.strategy, target.devices, layout.mesh_order)
+def audit_plan(objective: Objective, layout: Layout, plan: PlanReport, cluster: Cluster, target: Target) -> Audit:
+    stand_ins = list(target.stand_ins)
+    mesh = build_mesh(layout.strategy, target.devices, layout.mesh_order)
     if target.devices[0].platform != cluster.hardware.platform:
         layout = replace(layout, compiler_options={})
     lacks_cudnn = "cudnn" in layout.attention_kernels and not target.has_cudnn
@@ -131,59 +144,50 @@ def audit_plan(
         stand_ins.append("nothing for the check on rematerializations: TF_CPP_MIN_LOG_LEVEL hides XLA's warnings")
     program = Program(objective, layout, mesh, attention="stand_in" if lacks_cudnn else None)
     try:
-        compilation = compile_and_read(program.lowered(), mesh, program.options.get(_DISABLED, ""))
+        compilation = compile_and_read(program.lowered(), mesh, program.options.get(_DISABLED_PASSES, ""))
     except RuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise DoesNotFitError(f"the compiler finds that the step does not fit: {str(error).splitlines()[0]}") from None
 
-    memory = compilation.executable.memory_analysis()
-    on_cpu = memory.argument_size_in_bytes + memory.temp_size_in_bytes  # its own peak counts only the arguments
-    peak = on_cpu if target.compiler == "cpu" else memory.peak_memory_in_bytes
-    planned, compiled = traffic(plan["collectives"]), traffic(compilation.collectives)
+    planned, compiled = traffic(plan.collectives), traffic(compilation.collectives)
     over = over_plan(planned, compiled)
-    collectives = sorted(compilation.collectives, key=lambda c: -c["bytes"] * c["count"])
-    unplanned = [collective for collective in collectives if over.intersection(_groups(collective))]
-    capacity, text = plan["memory_bytes"]["capacity"], compilation.executable.as_text()
-    times = dict.fromkeys(_TIMES) if target.compiler == "cpu" else _times(text, plan, cluster, mesh)
-    return Audit(
-        {
-            "format": FORMAT,
-            "ok": not unplanned and not compilation.rematerializations and peak <= capacity,
-            "compiler": target.compiler,
-            "stand_ins": stand_ins,
-            "layout": plan["layout"],
-            "memory_bytes": {"planned": plan["memory_bytes"]["peak"], "compiled": peak, "capacity": capacity},
-            "collective_bytes": {"planned": _bytes(plan["collectives"]), "compiled": _bytes(collectives)},
-            "traffic": [
-                {"kind": key[0], "axis": key[1], "dtype": key[2], "planned": planned[key], "compiled": compiled[key]}
-                for key, _ in (planned | compiled).most_common()
-            ],
-            "collectives": collectives,
-            "unplanned": unplanned,
-            "rematerializations": compilation.rematerializations,
-            "compiler_options": program.options,
-            "dropped_options": program.dropped_options,
-            **times,
-        },
-        text,
+    collectives = sorted(compilation.collectives, key=lambda collective: -collective.step_bytes)
+    text = compilation.executable.as_text()
+    report = AuditReport(
+        compiler=target.compiler,
+        stand_ins=tuple(stand_ins),
+        strategy=plan.strategy,
+        peak=Bytes(plan.memory.peak, _peak_bytes(compilation.executable, target)),
+        capacity_bytes=plan.memory.capacity,
+        all_traffic=Bytes(_step_bytes(plan.collectives), _step_bytes(collectives)),
+        traffic={group: Bytes(planned[group], compiled[group]) for group, _ in (planned | compiled).most_common()},
+        collectives=tuple(collectives),
+        unplanned=tuple(collective for collective in collectives if over.intersection(_groups(collective))),
+        rematerializations=tuple(compilation.rematerializations),
+        compiler_options=program.options,
+        dropped_options=tuple(program.dropped_options),
+        planned_seconds=plan.step_seconds,
+        replay=None if target.compiler == "cpu" else replay(text, cluster, mesh.shape),
     )
+    return Audit(report, text)
 
 
-def _times(text: str, plan: Mapping[str, Any], cluster: Cluster, mesh: Mesh) -> dict[str, Any]:
-    found = replay(text, cluster, mesh.shape)
-    seconds = {"planned": plan["step_seconds"], "replayed": found.pop("replayed"), "waiting": found.pop("waiting")}
-    return {"seconds": seconds, **found}
+def _peak_bytes(executable: Any, target: Target) -> int:
+    memory = executable.memory_analysis()
+    if target.compiler == "cpu":  # whose own figure for the peak counts only the arguments
+        return memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    return memory.peak_memory_in_bytes
 
 
-def _groups(collective: Entry) -> list[Group]:
+def _groups(collective: Collective) -> list[TrafficGroup]:
     """The partitioner writes a reduce-scatter as an all-reduce and a slice, so the two are one kind."""
-    kind = "reduction" if "reduce" in collective["kind"] else collective["kind"]
-    return [(kind, axis, collective["dtype"]) for axis in collective["axes"]]
+    kind = "reduction" if collective.kind in _REDUCTIONS else collective.kind
+    return [TrafficGroup(kind, axis, collective.dtype) for axis in collective.axes]
 
 
-def _bytes(collectives: Iterable[Entry]) -> int:
-    return sum(collective["bytes"] * collective["count"] for collective in collectives)
+def _step_bytes(collectives: Iterable[Collective]) -> int:
+    return sum(collective.step_bytes for collective in collectives)
 
 
 @contextmanager

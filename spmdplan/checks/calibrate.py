@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from spmdplan.layout.axes import MESH_AXES
 from spmdplan.layout.cluster import Cluster, hardware_text, known_hardware
 from spmdplan.layout.mesh import Device, build_mesh, chip_of, sharding
 from spmdplan.layout.strategy import Strategy
@@ -19,6 +20,7 @@ from spmdplan.report.units import printable
 
 SIMULATED = 8  # devices, where there is no accelerator
 _REPEATS = 7
+_NETWORK_AXIS, _NODE_AXIS = MESH_AXES[0], MESH_AXES[-1]  # the outermost crosses nodes, and the innermost stays in one
 
 
 class _Scale(NamedTuple):
@@ -46,12 +48,13 @@ def calibrated_text(cluster: Cluster, devices: Sequence[Device]) -> str:
 
 class _Bench:
     def __init__(self, cluster: Cluster, devices: Sequence[Device]) -> None:
-        self._start, self.found = cluster, dict[str, float]()
+        self._start = cluster
+        self.found: dict[str, float] = {}  # by key of the hardware file
         self._is_cpu = cluster.hardware.platform == "cpu"
         self._scale = _CPU if self._is_cpu else _ACCELERATOR
         node = cluster.hardware.devices_per_node
-        near = len(devices) if len(devices) % node else node
-        self._strategy = Strategy.of(dp=len(devices) // near, tp=near)
+        in_node = len(devices) if len(devices) % node else node
+        self._strategy = Strategy.of(**{_NETWORK_AXIS: len(devices) // in_node, _NODE_AXIS: in_node})
         self._mesh = build_mesh(self._strategy, devices)
 
     @property
@@ -60,7 +63,7 @@ class _Bench:
 
     def memory(self) -> dict[str, float]:
         size, sharing = self._scale.buffer_bytes, self._start.sharing
-        launch = self._seconds(jnp.negative, (8,), links=256)
+        launch = self._seconds(jnp.negative, (8,), chained=256)
         passing = self._seconds(jnp.negative, (size // 4,))
         return {"launch_microseconds": launch * 1e6 / sharing, "memory_gb_per_second": 2e-9 * size * sharing / passing}
 
@@ -69,8 +72,8 @@ class _Bench:
         hardware, large = self._start.hardware, self._scale.matmul_side
         small, launch = large // 8, timing.launch_seconds(self._cluster)
 
-        def per_flop(side: int, dtype: Any, links: int) -> float:
-            spent = self._seconds(lambda x: x @ x, (side, side), dtype, links)
+        def per_flop(side: int, dtype: Any, chained: int) -> float:
+            spent = self._seconds(lambda x: x @ x, (side, side), dtype, chained)
             return max(spent - launch, spent / 2) / (2 * side**3 * self._start.sharing)
 
         costs = {dtype: per_flop(large, dtype, 4) for dtype in (jnp.bfloat16, jnp.float32)}
@@ -78,9 +81,8 @@ class _Bench:
         ramp = large * (slowdown - 1) / (3 * (8 - slowdown))
         half, single = (1e-12 * (1 + 3 * ramp / large) / cost for cost in costs.values())
         # MFU is counted against the maker's figure, where there is one.
-        efficiency = (
-            min(half / hardware.half_tflops, 1) if hardware.name in known_hardware() and not self._is_cpu else 1
-        )
+        is_rated = hardware.name in known_hardware() and not self._is_cpu
+        efficiency = min(half / hardware.half_tflops, 1) if is_rated else 1
         return {
             "half_tflops": half / efficiency,
             "float32_tflops": single / efficiency,
@@ -96,7 +98,7 @@ class _Bench:
             out, pullback = jax.vjp(KERNELS[name], x, x, x)
             return sum(pullback(out), x) / 4
 
-        spent = self._seconds(both_ways, shape, dtype, links=2)
+        spent = self._seconds(both_ways, shape, dtype, chained=2)
         passes = [
             attention_work(Attention(name, masks_documents=False), 1, dtype.itemsize, back, dict(zip("blhd", shape)), 1)
             for back in (False, True)
@@ -106,9 +108,10 @@ class _Bench:
         return {"attention_efficiency": min(rate / timing.peak_flops(cluster, dtype.itemsize), 1)}
 
     def links(self) -> dict[str, float]:
-        if self._strategy.tp == 1:
+        if self._strategy.sizes[_NODE_AXIS] == 1:
             return {}
-        hardware, (latency, slowness) = self._start.hardware, self._beside_model("tp")
+        hardware = self._start.hardware
+        latency, slowness = self._beside_model(_NODE_AXIS)
         reached = hardware.link_gb_per_second * hardware.link_efficiency / slowness
         rated = max(hardware.link_gb_per_second, reached)
         return {
@@ -119,9 +122,10 @@ class _Bench:
         }
 
     def network(self) -> dict[str, float]:
-        if self._strategy.row_ways == 1:
+        if self._strategy.sizes[_NETWORK_AXIS] == 1:
             return {}
-        hardware, (latency, slowness) = self._start.hardware, self._beside_model("dp")
+        hardware = self._start.hardware
+        latency, slowness = self._beside_model(_NETWORK_AXIS)
         return {
             "network_gbit": hardware.network_gbit / slowness,
             "network_hop_microseconds": hardware.network_hop_microseconds * latency,
@@ -134,7 +138,7 @@ class _Bench:
     def _beside_model(self, axis: str) -> tuple[float, float]:
         """An all-reduce's latency and its time for each byte, as multiples of the model's."""
         size, model = self._scale.buffer_bytes // 4, timing.Links(self._cluster, self._strategy.sizes)
-        small = self._seconds(lambda x: jax.lax.psum(x * 0, axis), (8,), links=32)
+        small = self._seconds(lambda x: jax.lax.psum(x * 0, axis), (8,), chained=32)
         large = self._seconds(lambda x: jax.lax.psum(x, axis), (size // 4,))
         return (
             small / model.seconds("all-reduce", (axis,), 0),
@@ -142,12 +146,12 @@ class _Bench:
         )
 
     def _seconds(
-        self, work: Callable[[jax.Array], jax.Array], shape: tuple[int, ...], dtype: Any = jnp.float32, links: int = 4
+        self, work: Callable[[jax.Array], jax.Array], shape: tuple[int, ...], dtype: Any = jnp.float32, chained: int = 4
     ) -> float:
         """One run's time, from a chain of runs in which each feeds the next, which spreads the cost of the call."""
 
         def chain(x: jax.Array) -> jax.Array:
-            for _ in range(links):
+            for _ in range(chained):
                 x = jax.lax.optimization_barrier(work(x))
             return x
 
@@ -163,4 +167,4 @@ class _Bench:
             start = time.perf_counter()
             run(x).block_until_ready()
             times.append(time.perf_counter() - start)
-        return statistics.median(times[1:]) / links
+        return statistics.median(times[1:]) / chained

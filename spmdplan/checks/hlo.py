@@ -5,7 +5,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from fractions import Fraction
 
 import flax
@@ -15,34 +14,29 @@ import optax
 from spmdplan.checks.hlo_module import Computation, Instruction, Module, taken_share
 from spmdplan.layout.axes import MESH_AXES, Axes
 from spmdplan.ops import modes
+from spmdplan.report.audit_report import CompiledCollective
 
 KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "ragged-all-to-all", "collective-permute")
-LIBRARIES = (modes.__file__, *flax.__path__, *optax.__path__)  # whose lines say less than their callers' do
+# An op is traced to the caller of these files, whose line tells a reader more.
+LIBRARIES = (modes.__file__, *flax.__path__, *optax.__path__)
 
 
-@dataclass(frozen=True)
-class Compiled:
-    kind: str
-    axes: Axes
-    dtype: str
-    bytes: int  # on one device: the larger of what goes in and what comes out
-    count: int  # in each run of the module
-    source: str  # the file and line that it comes from
-
-
-def collectives_in(text: str, mesh_shape: Mapping[str, int]) -> list[Compiled]:
+def collectives_in(text: str, mesh_shape: Mapping[str, int]) -> list[CompiledCollective]:
     """`text` is the module as the partitioner left it, before any back end rewrote its collectives."""
     module = Module(text)
 
-    def read(op: Instruction, count: int) -> Iterator[Compiled]:
+    def read(op: Instruction, count: int) -> Iterator[CompiledCollective]:
         axes, members = group_of(op, mesh_shape)
+        if not axes:
+            return
         sizes: Counter[str] = Counter()
-        for array in op.arrays if axes else ():
+        for array in op.arrays:
             sizes[array.dtype] += array.bytes * (members if op.opcode == "reduce-scatter" else 1)
         source = next((place for place in module.stack(op) if not place.startswith(LIBRARIES)), "")
-        return (Compiled(op.opcode, axes, dtype, size, count, source) for dtype, size in sizes.items())
+        for dtype, size in sizes.items():
+            yield CompiledCollective(op.opcode, axes, dtype, size, count, source)
 
-    def walk(computation: Computation, count: Fraction) -> Iterator[Compiled]:
+    def walk(computation: Computation, count: Fraction) -> Iterator[CompiledCollective]:
         for op in computation.values():
             if op.opcode in KINDS:
                 yield from read(op, math.ceil(count))
@@ -62,7 +56,9 @@ def group_of(collective: Instruction, mesh_shape: Mapping[str, int]) -> tuple[Ax
     groups = _groups(collective.line, math.prod(mesh_shape.values()))
     places = np.unravel_index(np.array(groups), tuple(mesh_shape.values()))
     crossed = {axis for axis, place in zip(mesh_shape, places) if (place != place[:, :1]).any()}
-    return (*(axis for axis in MESH_AXES if axis in crossed), *sorted(crossed - set(MESH_AXES))), len(groups[0])
+    ours = [axis for axis in MESH_AXES if axis in crossed]
+    others = sorted(crossed - set(MESH_AXES))  # another program's mesh may name its axes otherwise
+    return (*ours, *others), len(groups[0])
 
 
 def _groups(line: str, devices: int) -> list[list[int]]:

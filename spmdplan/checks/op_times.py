@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from spmdplan.checks.hlo import KINDS, group_of
-from spmdplan.checks.hlo_module import Computation, Instruction, Module
+from spmdplan.checks.hlo_module import Array, Computation, Instruction, Module
 from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Cluster
 from spmdplan.ops.attention_kernels.cudnn import STAND_IN, stand_in_flops
@@ -14,8 +14,8 @@ from spmdplan.planner.cost import timing
 
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all", "partition-id"}
 _MATMULS = {"dot", "convolution", "ragged-dot"}
-# Each attention kernel's matmuls over the scores. Splash's `dkv` has one more when it also gives the queries' gradient.
-_SCORE_MATMULS = {"fwd": 2, "dq": 3, "dkv": 4, "cudnn backward": 5}
+# Each attention kernel's matmuls over the scores. Splash's kernels go by their own names.
+_SCORE_MATMULS = {"fwd": 2, "dq": 3, "dkv": 4, "whole backward": 5}
 
 Part = tuple[Instruction, Computation]
 
@@ -78,14 +78,17 @@ class OpTimes:
             return 0
         left = where[op.operands[0]].arrays[0]
         batched = re.search(r'lhs_batch_dim\w*"?[=:][\[{]([^\]}]*)', op.line)
-        k, count = (
-            math.prod(left.shape[int(index)] for index in re.findall(r"\d+", found[1] if found else ""))
-            for found in (contracted, batched)
-        )
-        if not (results := math.prod(op.arrays[0].shape)) or not k:
+        k, count = _extent(left, contracted[1]), _extent(left, batched[1] if batched else "")
+        results = math.prod(op.arrays[0].shape)
+        if not results or not k:
             return 0
         m = math.prod(left.shape) // (k * count)
         return timing.matmul_seconds(self._cluster, left.bits // 8, count, m, results // (count * m), k)
+
+
+def _extent(array: Array, dimensions: str) -> int:
+    """The product of the sizes of the dimensions that an attribute lists, such as "0,2"."""
+    return math.prod(array.shape[int(index)] for index in re.findall(r"\d+", dimensions))
 
 
 def _attention_flops(parts: list[Part]) -> float | None:
@@ -100,16 +103,19 @@ def _attention_flops(parts: list[Part]) -> float | None:
         return None
     queries = max((where[name].arrays[0] for name in op.operands), key=lambda array: (array.bits == 16, array.bytes))
     if splash:
-        matmuls, length = _SCORE_MATMULS[splash[1]] + (splash[1] == "dkv" and len(op.arrays) > 2), queries.shape[-2]
+        gives_queries_gradient = splash[1] == "dkv" and len(op.arrays) > 2
+        matmuls = _SCORE_MATMULS["whole backward" if gives_queries_gradient else splash[1]]
+        length = queries.shape[-2]
     else:
-        matmuls, length = _SCORE_MATMULS["cudnn backward" if cudnn and cudnn[1] else "fwd"], queries.shape[-3]
+        matmuls = _SCORE_MATMULS["whole backward" if cudnn and cudnn[1] else "fwd"]
+        length = queries.shape[-3]
     return matmuls * math.prod(queries.shape) * length
 
 
 def _moved_bytes(parts: list[Part]) -> int:
     """What an instruction reads and writes. Of an array that it slices or updates in place, only the slice counts."""
     op, where = parts[0]
-    written = op.bytes if not op.opcode.endswith("-start") else _written_by_start(op, where)
+    written = _written_by_start(op, where) if op.opcode.endswith("-start") else op.bytes
     moved = written + sum(where[name].bytes for name in op.operands)
     for part, inside in parts:
         if part.opcode == "dynamic-update-slice":

@@ -1,15 +1,17 @@
 """Replays a compiled step in the order that its compiler scheduled it. One lane computes, and one communicates."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from spmdplan.checks.hlo import LIBRARIES
 from spmdplan.checks.hlo_module import Computation, Instruction, Module, taken_share
 from spmdplan.checks.op_times import FREE, OpTimes, Transfer
+from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Cluster
+from spmdplan.report.audit_report import Cause, CostlyOp, Lanes, LaneSpan, Replay, Wait
 from spmdplan.runtime.layers import PASSES
 
 MOST_OPS = 20
@@ -23,7 +25,7 @@ class Span(NamedTuple):
     start: float
     seconds: float
     op: Instruction
-    cause: str
+    cause: Cause
     transfer: Transfer | None = None  # what is sent, or waited for
 
 
@@ -47,38 +49,52 @@ class Turn:
         return any(turn.links for turn, _ in self.all())
 
 
-def replay(text: str, cluster: Cluster, mesh_shape: Mapping[str, int]) -> dict[str, Any]:
+def replay(text: str, cluster: Cluster, mesh_shape: Mapping[str, int]) -> Replay:
     """The seconds of a compiled module's step, and where they go. `mesh_shape` has the axes, outermost first."""
     module = Module(text)
     step = _Player(module, OpTimes(module, cluster, mesh_shape)).turn(module.entry)
-    causes, sent, waited = Counter[str](), Counter[tuple[Any, ...]](), Counter[tuple[Any, ...]]()
-    ops, runs_of = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
+    causes: dict[Cause, float] = defaultdict(float)
     for turn, runs in step.all():
-        for span in turn.links:
-            assert span.transfer
-            sent[span.transfer[1:]] += runs * span.seconds  # type: ignore[assignment]
         for span in turn.compute:
-            spent: Any = runs * span.seconds
+            causes[span.cause] += runs * span.seconds
+    waits = _waits(step)
+    return Replay(
+        seconds=step.seconds,
+        waiting=sum((wait.waiting for wait in waits), 0.0),
+        causes={cause: causes[cause] for cause in sorted(causes, key=lambda cause: -causes[cause]) if causes[cause]},
+        waits=waits,
+        ops=_costliest_ops(module, step),
+        lanes=_lanes(step),
+    )
+
+
+def _waits(step: Turn) -> tuple[Wait, ...]:
+    """Those that are waited for longest come first."""
+
+    def totals(lane: Callable[[Turn], list[Span]]) -> dict[tuple[str, Axes, str], float]:
+        seconds: dict[tuple[str, Axes, str], float] = defaultdict(float)
+        for turn, runs in step.all():
+            for span in lane(turn):
+                if transfer := span.transfer:
+                    seconds[transfer.kind, transfer.axes, transfer.dtype] += runs * span.seconds
+        return seconds
+
+    sent, waited = totals(lambda turn: turn.links), totals(lambda turn: turn.compute)
+    waits = (Wait(*key, seconds, waiting=waited.get(key, 0)) for key, seconds in sent.items())
+    return tuple(sorted(waits, key=lambda wait: (-wait.waiting, -wait.seconds)))
+
+
+def _costliest_ops(module: Module, step: Turn) -> tuple[CostlyOp, ...]:
+    """Ops with the same name, cause and source line are counted together."""
+    seconds: dict[tuple[str, Cause, str], float] = defaultdict(float)
+    counts: dict[tuple[str, Cause, str], float] = defaultdict(float)
+    for turn, runs in step.all():
+        for span in turn.compute:
             key = _name(span), span.cause, _source(module, span.op)
-            causes[span.cause] += spent
-            ops[key] += spent
-            runs_of[key] += runs  # type: ignore[assignment]
-            if span.transfer:
-                waited[span.transfer[1:]] += spent
-    return {
-        "replayed": step.seconds,
-        "waiting": sum(waited.values(), 0.0),
-        "causes": {cause: seconds for cause, seconds in causes.most_common() if seconds},
-        "waits": [
-            {"kind": key[0], "axes": list(key[1]), "dtype": key[2], "seconds": sent[key], "waiting": waited[key]}
-            for key in sorted(sent, key=lambda key: (-waited[key], -sent[key]))
-        ],
-        "ops": [
-            {"op": key[0], "cause": key[1], "source": key[2], "count": round(runs_of[key]), "seconds": seconds}
-            for key, seconds in ops.most_common(MOST_OPS)
-        ],
-        "lanes": _lanes(step),
-    }
+            seconds[key] += runs * span.seconds
+            counts[key] += runs
+    costliest = sorted(seconds, key=lambda key: -seconds[key])[:MOST_OPS]
+    return tuple(CostlyOp(*key, round(counts[key]), seconds[key]) for key in costliest)
 
 
 class _Player:
@@ -86,7 +102,8 @@ class _Player:
         self._module, self._times = module, times
 
     def turn(self, computation: Computation) -> Turn:
-        turn, flying = Turn(), dict[str, Span]()  # by the name of any value that stands for a transfer under way
+        turn = Turn()
+        flying: dict[str, Span] = {}  # the transfers under way, by the name of each value that stands for one
         for op in computation.values():
             carried = next((flying[name] for name in op.operands if name in flying), None)
             if op.opcode in ("while", "call", "conditional"):
@@ -96,11 +113,13 @@ class _Player:
             elif op.opcode in FREE or (carried and "calls=%async_collective_fusion" in op.line):
                 if op.opcode not in FREE:  # a TPU weaves a part of the transfer into this work
                     self._work(turn, op, computation)
-                flying |= {op.name: carried} if carried else {}
+                if carried:
+                    flying[op.name] = carried
             elif op.opcode.endswith("-start") and not op.operands:
                 continue  # a SparseCore's kernel begins at its update, which brings its operands
             elif transfer := self._times.transfer(_started(op, computation), computation):
-                span = Span(max(turn.seconds, _links_free(turn)), transfer.seconds, op, _over(transfer), transfer)
+                start = max(turn.seconds, _links_free(turn))
+                span = Span(start, transfer.seconds, op, Cause(axes=transfer.axes), transfer)
                 turn.links.append(span)
                 if _is_asynchronous(op):
                     flying[op.name] = span
@@ -112,21 +131,22 @@ class _Player:
 
     def _work(self, turn: Turn, op: Instruction, computation: Computation) -> None:
         seconds, cause = self._times.work(op, computation)
-        turn.compute.append(Span(turn.seconds, seconds, op, cause))
+        turn.compute.append(Span(turn.seconds, seconds, op, Cause(cause)))
         turn.seconds += seconds
 
     def _enter(self, turn: Turn, op: Instruction) -> None:
-        """A `cond` takes its longest branch."""
+        """Plays a loop, a call or a `cond`. A `cond` takes its longest branch."""
         module = self._module
         if op.opcode == "conditional":
-            runs, inner = float(taken_share(op)), max(map(self.turn, module.branches(op)), key=lambda t: t.seconds)
+            branches = map(self.turn, module.branches(op))
+            runs, inner = float(taken_share(op)), max(branches, key=lambda branch: branch.seconds)
         elif op.opcode == "while":
             runs, inner = module.trips(op), self.turn(module.called(op, "body"))
         else:
             runs, inner = 1, self.turn(module.called(op, "to_apply"))
         if inner.uses_links and turn.links:
             _wait(turn, turn.links[-1])
-        turn.inner.append((Span(turn.seconds, runs * inner.seconds, op, "loop"), runs, inner))
+        turn.inner.append((Span(turn.seconds, runs * inner.seconds, op, Cause("loop")), runs, inner))
         turn.seconds += runs * inner.seconds
 
 
@@ -145,27 +165,29 @@ def _links_free(turn: Turn) -> float:
 
 def _wait(turn: Turn, sending: Span | None) -> None:
     """Each part of the wait is put down to the transfer that holds the links then, which may be an earlier one."""
-    for span in turn.links[: turn.links.index(sending) + 1] if sending else []:
+    if sending is None:
+        return
+    for span in turn.links[: turn.links.index(sending) + 1]:
         if (end := span.start + span.seconds) > turn.seconds:
-            waited = span._replace(start=turn.seconds, seconds=end - turn.seconds, cause=f"waiting on {span.cause}")
-            turn.compute.append(waited)
+            cause = Cause(axes=span.cause.axes, is_wait=True)
+            turn.compute.append(span._replace(start=turn.seconds, seconds=end - turn.seconds, cause=cause))
             turn.seconds = end
 
 
-def _over(transfer: Transfer) -> str:
-    return "+".join(transfer.axes)
-
-
 def _name(span: Span) -> str:
-    """The op, its largest result, and its pass over the layers. Like ops of one source line are counted together."""
-    op, largest = span.op, max(span.op.arrays, key=lambda array: array.bytes, default=None)
-    if span.cause == "attention":
-        name = "attention"
+    """What the op does, its largest result, and the pass over the layers that it belongs to."""
+    op = span.op
+    if span.transfer:
+        name = span.transfer.kind
+    elif span.cause.work in ("matmul", "attention"):
+        name = span.cause.work
     else:
-        work = "matmul" if span.cause == "matmul" else op.scope.rpartition("/")[2] or op.opcode
-        name = span.transfer.kind if span.transfer else work
-        name += f" to {largest.dtype}{[side for side in largest.shape if side > 1]}" if largest else ""
-    return ", ".join([name, *(word for word, mark in PASSES.items() if mark in op.scope)])
+        name = op.scope.rpartition("/")[2] or op.opcode
+    if op.arrays and span.cause.work != "attention":
+        largest = max(op.arrays, key=lambda array: array.bytes)
+        name += f" to {largest.dtype}{[side for side in largest.shape if side > 1]}"
+    passes = [word for word, mark in PASSES.items() if mark in op.scope]
+    return ", ".join([name, *passes])
 
 
 def _source(module: Module, op: Instruction) -> str:
@@ -176,23 +198,18 @@ def _source(module: Module, op: Instruction) -> str:
     return caller if is_model else next(iter(places), "")
 
 
-def _lanes(step: Turn) -> list[dict[str, Any]]:
+def _lanes(step: Turn) -> tuple[Lanes, ...]:
     """One turn of each pass's loop over layers. A step with no such loop is drawn whole."""
     loops = [(span.op.scope, inner) for turn, _ in step.all() for span, _, inner in turn.inner]
-    drawn = {
-        name: inner for name, mark in PASSES.items() for scope, inner in loops if scope.endswith(f"{mark}/while")
-    } or {"step": step}
+    layers = {name: inner for name, mark in PASSES.items() for scope, inner in loops if scope.endswith(f"{mark}/while")}
+    return tuple(_lanes_of(name, turn) for name, turn in (layers or {"step": step}).items())
 
-    def spans(lane: list[Span], whole: float) -> list[dict[str, Any]]:
-        shown = (span for span in sorted(lane, key=lambda span: span.start) if span.seconds >= _LEAST_DRAWN * whole)
-        return [{"op": _name(s), "cause": s.cause, "start": s.start, "seconds": s.seconds} for s in shown]
 
-    return [
-        {
-            "name": name,
-            "seconds": turn.seconds,
-            "compute": spans([*turn.compute, *(span for span, _, _ in turn.inner)], turn.seconds),
-            "communication": spans(turn.links, turn.seconds),
-        }
-        for name, turn in drawn.items()
-    ]
+def _lanes_of(name: str, turn: Turn) -> Lanes:
+    def drawn(lane: Iterable[Span]) -> tuple[LaneSpan, ...]:
+        visible = [span for span in lane if span.seconds >= _LEAST_DRAWN * turn.seconds]
+        visible.sort(key=lambda span: span.start)
+        return tuple(LaneSpan(_name(span), span.cause, span.start, span.seconds) for span in visible)
+
+    inner_loops = [span for span, _, _ in turn.inner]
+    return Lanes(name, turn.seconds, compute=drawn(turn.compute + inner_loops), communication=drawn(turn.links))

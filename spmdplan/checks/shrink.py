@@ -7,15 +7,16 @@ from dataclasses import asdict, replace
 
 from spmdplan.config.load import Config
 from spmdplan.config.schema import Pins
-from spmdplan.layout.axes import MESH_AXES, axes_that_split
+from spmdplan.layout.axes import LENGTH, MESH_AXES, axes_that_split
 from spmdplan.layout.layout import Layout
-from spmdplan.layout.rules import divisors
+from spmdplan.layout.rules import divisors, ways
 from spmdplan.layout.strategy import Strategy
 
 MAX_DEVICES = 32
 _MAX_PARAMETERS = 10**7
 _MAX_TOKENS = 2**13
 _MAX_SCORES = 2**26  # the reference holds every layer's attention scores
+_RULE_AXES = axes_that_split(None)  # the planner picks the names that these split
 _SEQ_LEN = 160  # more than one block of the blockwise kernel
 
 
@@ -31,8 +32,10 @@ def shrink(config: Config, layout: Layout, parameters: int) -> tuple[Config, lis
             small, microbatches=min(small.microbatches, 2 * small.pp), virtual_stages=min(small.virtual_stages, 2)
         )
         rows = small.row_ways * small.microbatches * layout.block_parts
-        length = _reduced(data.seq_len, min(_SEQ_LEN, max(16, _MAX_TOKENS // rows)), small.tp * small.cp)
-        train, data = (train.model_copy(update={"global_batch": rows}), data.model_copy(update={"seq_len": length}))
+        length_ways = ways((*axes_that_split(LENGTH), *_RULE_AXES), small.sizes)
+        length = _reduced(data.seq_len, min(_SEQ_LEN, max(16, _MAX_TOKENS // rows)), length_ways)
+        train = train.model_copy(update={"global_batch": rows})
+        data = data.model_copy(update={"seq_len": length})
         places = small.pp * small.chunks
         sizes = replace(sizes, layers=_reduced(sizes.layers, max(2, places), places))
     if parameters > _MAX_PARAMETERS:
@@ -72,10 +75,16 @@ def _fewer_devices(strategy: Strategy, most: int) -> Strategy:
 
     An axis that splits the model's own dimensions goes last, since its size decides what is padded.
     """
-    sizes, by_rules = dict(strategy.sizes), axes_that_split(None)
-    while (strategy := strategy.changed(**sizes)).devices > most:
-        axis = max(MESH_AXES, key=lambda axis: (sizes[axis] > 2, sizes[axis] > 1, axis not in by_rules, sizes[axis]))
-        sizes[axis] = max(divisors(sizes[axis])[-2], 2 if sizes[axis] > 2 else 1)
+
+    def urgency(axis: str) -> tuple[bool, bool, bool, int]:
+        size = strategy.sizes[axis]
+        return size > 2, size > 1, axis not in _RULE_AXES, size
+
+    while strategy.devices > most:
+        axis = max(MESH_AXES, key=urgency)
+        size = strategy.sizes[axis]
+        smaller = max(divisors(size)[-2], 2) if size > 2 else 1
+        strategy = strategy.changed(**{axis: smaller})
     if strategy.chunks > 1 and strategy.microbatches % strategy.pp:
         return replace(strategy, microbatches=2 * strategy.pp)
     return strategy

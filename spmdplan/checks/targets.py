@@ -53,15 +53,12 @@ def absent_target(cluster: Cluster) -> Target:
     hardware = cluster.hardware
     extra = _COMPILERS[hardware.platform]
     if hardware.platform == "cpu":
-        return _simulated(cluster, ())
+        return _simulated(cluster)
     if not _is_installed(extra):
-        return _simulated(
-            cluster, (f'the CPU compiler for the {extra} one; in a clone, pip install ".[{extra}]" adds that',)
-        )
+        remedy = f'in a clone, pip install ".[{extra}]" adds that'
+        return _simulated(cluster, f"the CPU compiler for the {extra} one; {remedy}")
     if hardware.architecture is None:
-        return _simulated(
-            cluster, (f"the CPU compiler, since the hardware file of {hardware.name} has no architecture",)
-        )
+        return _simulated(cluster, f"the CPU compiler, since the hardware file of {hardware.name} has no architecture")
     has_accelerator = any(map(glob.glob, ("/dev/nvidia*", "/dev/accel*", "/dev/vfio/[0-9]*")))
     if jax.config.jax_platforms is None and not has_accelerator:  # type: ignore[attr-defined]
         jax.config.update("jax_platforms", "cpu")  # or JAX would try to start the plugin's own backend, and fail
@@ -74,20 +71,21 @@ def _is_installed(extra: str) -> bool:
     return any("cuda" in point.name for point in entry_points(group="jax_plugins"))
 
 
-def _simulated(cluster: Cluster, stand_ins: tuple[str, ...]) -> Target:
+def _simulated(cluster: Cluster, stand_in: str | None = None) -> Target:
     if cluster.devices > MAX_SIMULATED_DEVICES:
-        reason = f", for {stand_ins[0]}" if stand_ins else ""
+        reason = f", for {stand_in}" if stand_in else ""
         raise InputError(
             f"cluster.devices = {cluster.devices} is over the {MAX_SIMULATED_DEVICES} that can be simulated{reason}"
         )
-    return Target(cpu_devices(cluster.devices), stand_ins)
+    return Target(cpu_devices(cluster.devices), (stand_in,) if stand_in else ())
 
 
 def _tpu(cluster: Cluster) -> Target:
     hardware = cluster.hardware
     shape = [2, 2, 1][: hardware.torus_dimensions]
-    while math.prod(shape) < cluster.devices:  # double the last of the shortest sides
-        shape[len(shape) - 1 - shape[::-1].index(min(shape))] *= 2
+    while math.prod(shape) < cluster.devices:
+        shortest = [index for index, side in enumerate(shape) if side == min(shape)]
+        shape[shortest[-1]] *= 2
     chips = math.prod(shape)
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu asks a cloud metadata server
     counted = chips * (2 if hardware.torus_dimensions == 3 else 1)  # v4 and v5p are named by their cores
@@ -95,8 +93,11 @@ def _tpu(cluster: Cluster) -> Target:
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     name = f"{hardware.architecture}:{'x'.join(map(str, shape))}"
     devices = topologies.get_topology_desc(name, "tpu").devices
-    stand_ins = [f"the first {cluster.devices} chips of a {name} slice"] * (chips != cluster.devices)
-    stand_ins += ["one slice for several"] * (cluster.devices > hardware.devices_per_node)
+    stand_ins = []
+    if chips != cluster.devices:
+        stand_ins.append(f"the first {cluster.devices} chips of a {name} slice")
+    if cluster.devices > hardware.devices_per_node:
+        stand_ins.append("one slice for several")
     return Target(list(devices[: cluster.devices]), tuple(stand_ins))
 
 

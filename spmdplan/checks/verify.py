@@ -1,37 +1,55 @@
 """Holds a layout's gradients against those of the plain loss on one device."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from spmdplan.checks.result import Result
 from spmdplan.layout.layout import Layout
 from spmdplan.model.loss import as_weighted
 from spmdplan.model.objective import Objective, SideResults
 from spmdplan.model.tree import Weights, is_key
 from spmdplan.report.verification import verification_text
+from spmdplan.report.verification_report import VerificationReport
 from spmdplan.runtime.step import Program
 
-FORMAT = 1
 TOLERANCE = 1e-4
 _FLOOR = 1e-4  # of the whole gradient's norm: a leaf whose true gradient is zero has only rounding to compare
-_NOISE, _NEARBY = 0.02, 1e-3
+_NOISE = 0.02  # the spread of what is added to a weight that starts constant
+_NEARBY = 1e-3  # how far, as a share of each weight, a further trial point lies from the first
 _MOST_POINTS = 100
 
 
-class Verification(Result):
-    """`to_dict()` is what `spmdplan verify --json` prints. It is true if the check passed."""
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """`to_dict()` is what `spmdplan verify --json` prints. A verification is true if the check passed."""
+
+    _report: VerificationReport
+
+    @property
+    def ok(self) -> bool:
+        return self._report.ok
 
     @property
     def worst_gradient_error(self) -> float:
-        worst = self._document["worst_gradient_error"]
-        return math.inf if worst is None else worst
+        return self._report.worst_gradient_error
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._report.to_dict()
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def __repr__(self) -> str:
-        return verification_text(self._document)
+        return verification_text(self._report)
+
+
+def with_shrunk(verification: Verification, changes: Iterable[str]) -> Verification:
+    """The same result, which also lists how the run was made smaller."""
+    return Verification(replace(verification._report, shrunk=tuple(changes)))
 
 
 def gradient_errors(gradients: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, float]:
@@ -45,6 +63,7 @@ def gradient_errors(gradients: Mapping[str, Any], reference: Mapping[str, Any]) 
 
 
 def _norms(reference: Mapping[str, Any]) -> tuple[dict[str, float], float]:
+    """Each leaf's norm, and the floor under which a norm counts as zero."""
     norms = {path: float(np.linalg.norm(np.asarray(r, np.float64))) for path, r in reference.items()}
     return norms, max(_FLOOR * math.hypot(*norms.values()), float(np.finfo(np.float64).tiny))
 
@@ -55,7 +74,6 @@ def _near_zero(reference: Mapping[str, Any]) -> list[str]:
 
 
 def _fails_only_near_zero(gradients: Mapping[str, Any], reference: Mapping[str, Any]) -> bool:
-    """If so, both sides add gradients at nearby weights: a fault grows with their number, rounding with its root."""
     failing = {path for path, error in gradient_errors(gradients, reference).items() if not error <= TOLERANCE}
     return bool(failing) and failing <= set(_near_zero(reference))
 
@@ -68,48 +86,39 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
         loss = as_weighted(result)
         return loss.sum / loss.weight, extras
 
+    def trained(gradients: Weights) -> dict[str, np.ndarray]:
+        return {path: np.asarray(gradients[path], np.float64) for path in objective.trained}
+
+    plain = jax.jit(jax.value_and_grad(mean_loss, has_aux=True))
     with jax.default_device(program.mesh.devices.flat[0]), jax.default_matmul_precision("highest"):
         weights, carried = jax.jit(objective.initial)(jax.random.key(0))
-        rest, plain = (
-            (carried, jax.device_get(batch), jax.random.key(1)),
-            jax.jit(jax.value_and_grad(mean_loss, has_aux=True)),
-        )
+        inputs = carried, jax.device_get(batch), jax.random.key(1)
         points = _trial_points(jax.device_get(weights))
         first = next(points)
-        (true_loss, true_extras), reference = plain(first, *rest)
-        loss, gradients, extras = program.gradients(first, *rest)
-        sums = [
-            {path: np.asarray(own[path], np.float64) for path in objective.trained} for own in (gradients, reference)
-        ]
-        count = 1
-        while count < _MOST_POINTS and _fails_only_near_zero(*sums):
-            near, count = next(points), count + 1
-            for total, own in zip(sums, (program.gradients(near, *rest)[1], plain(near, *rest)[1])):
-                total |= {path: x + np.asarray(own[path]) for path, x in total.items()}
-    errors = gradient_errors(*sums)
-    state_errors = gradient_errors(*map(_raw, (extras.updated, true_extras.updated)))
-    aux_errors = _aux_errors(extras.aux, true_extras.aux)
-    worst = float(np.max(list(errors.values())))  # unlike the built-in, it does not drop a NaN
-    loss_error = abs(float(loss) - float(true_loss)) / max(abs(float(true_loss)), 1.0)
-    return Verification(
-        {
-            "format": FORMAT,
-            "ok": all(
-                error <= TOLERANCE for error in (worst, loss_error, *state_errors.values(), *aux_errors.values())
-            ),
-            "worst_gradient_error": _finite(worst),
-            "loss_error": _finite(loss_error),
-            "tolerance": TOLERANCE,
-            "layout": layout.strategy.to_dict(),
-            "shrunk": [],
-            "caveat": layout.caveat,
-            "gradient_errors": {path: _finite(error) for path, error in errors.items()},
-            "near_zero": _near_zero(sums[1]),
-            "points": count,
-            "state_errors": {path: _finite(error) for path, error in state_errors.items()},
-            "aux_errors": {path: _finite(error) for path, error in aux_errors.items()},
-        }
+        (true_loss, true_extras), true_gradients = plain(first, *inputs)
+        loss, gradients, extras = program.gradients(first, *inputs)
+        found, wanted = trained(gradients), trained(true_gradients)
+
+        # Summed over nearby weights, a fault grows with the number of points, and rounding only with its root.
+        point_count = 1
+        while point_count < _MOST_POINTS and _fails_only_near_zero(found, wanted):
+            nearby = next(points)
+            found = _added(found, trained(program.gradients(nearby, *inputs)[1]))
+            wanted = _added(wanted, trained(plain(nearby, *inputs)[1]))
+            point_count += 1
+
+    report = VerificationReport(
+        strategy=layout.strategy,
+        tolerance=TOLERANCE,
+        loss_error=_nan_as_infinity(abs(float(loss) - float(true_loss)) / max(abs(float(true_loss)), 1.0)),
+        gradient_errors=_comparable(gradient_errors(found, wanted)),
+        state_errors=_comparable(gradient_errors(_raw(extras.updated), _raw(true_extras.updated))),
+        aux_errors=_comparable(_aux_errors(extras.aux, true_extras.aux)),
+        near_zero=tuple(_near_zero(wanted)),
+        points=point_count,
+        caveat=layout.caveat,
     )
+    return Verification(report)
 
 
 def _aux_errors(aux: Any, reference: Any) -> dict[str, float]:
@@ -130,14 +139,14 @@ def _aux_errors(aux: Any, reference: Any) -> dict[str, float]:
 
 
 def _raw(state: Weights) -> dict[str, Any]:
-    """Each array as floats of about one size, so that none sets the floor for another."""
+    """Turns random keys into floats below 1, so that a key does not set the floor for the other arrays."""
     return {path: np.asarray(jax.random.key_data(x)) / 2**32 if is_key(x) else x for path, x in state.items()}
 
 
 def _trial_points(weights: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
     """The initial weights, with noise on those that start constant: a zero bias added twice is still zero.
 
-    Those that follow differ from them just enough to round otherwise.
+    The points that follow differ from the first just enough to round otherwise.
     """
     rng = np.random.default_rng(0)
     first = {
@@ -149,5 +158,14 @@ def _trial_points(weights: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.nd
         yield {path: (x * rng.normal(1, _NEARBY, x.shape)).astype(x.dtype) for path, x in first.items()}
 
 
-def _finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None
+def _added(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {path: x + second[path] for path, x in first.items()}
+
+
+def _comparable(errors: Mapping[str, float]) -> dict[str, float]:
+    return {path: _nan_as_infinity(error) for path, error in errors.items()}
+
+
+def _nan_as_infinity(error: float) -> float:
+    """`max` can drop a NaN, and no limit is below one, so a NaN would pass unseen."""
+    return math.inf if math.isnan(error) else error

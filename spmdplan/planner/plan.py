@@ -1,7 +1,6 @@
-"""A plan: the chosen layout, and the document that explains it."""
+"""A plan: the chosen layout, and the report that explains it."""
 
 import contextlib
-import copy
 import gc
 import math
 import os
@@ -26,13 +25,23 @@ from spmdplan.planner.cost.timing import Links
 from spmdplan.planner.explain.notes import notes
 from spmdplan.planner.explain.reasons import what_bounds, why_it_lost
 from spmdplan.planner.explain.remedies import remedies
-from spmdplan.planner.explain.survey import MOST_CANDIDATES, Survey, timeline
-from spmdplan.planner.saved import FORMAT, save
-from spmdplan.planner.search.ranking import Search
+from spmdplan.planner.explain.survey import MOST_CANDIDATES, LazySurvey, timeline
+from spmdplan.planner.saved import save
+from spmdplan.planner.search.ranking import Ranking, Search
 from spmdplan.planner.search.space import Space
 from spmdplan.report.html.markup import save_page
 from spmdplan.report.html.plan import plan_html
 from spmdplan.report.plan import misfit_text, plan_text, title
+from spmdplan.report.plan_report import (
+    Alternative,
+    Candidate,
+    ClusterDescription,
+    Memory,
+    PlannedCollective,
+    PlanReport,
+    Sharding,
+)
+from spmdplan.report.survey import Survey
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,48 +49,52 @@ class Plan:
     """`to_dict()` is what `spmdplan plan --json` prints, and `str()` what it shows. A notebook draws it."""
 
     _layout: Layout
-    _document: dict[str, Any]
-    _survey: Survey = field(compare=False)
+    _report: PlanReport
+    _survey: LazySurvey = field(compare=False)
 
     @property
     def fits(self) -> bool:
-        return self._document["fits"]
+        return self._report.fits
 
     def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy(self._document)
+        return self._report.to_dict()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the small file that `train` takes as its `plan`."""
-        save(self._document, Path(path).expanduser())
+        save(self._report, Path(path).expanduser())
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes what a notebook shows, as one self-contained page."""
-        save_page(Path(path).expanduser(), title(self._document), plan_html(self._document, self._survey.document()))
+        save_page(Path(path).expanduser(), title(self._report), plan_html(self._report, self._survey.get()))
 
     def __repr__(self) -> str:
-        return plan_text(self._document)
+        return plan_text(self._report)
 
     def _repr_html_(self) -> str:
-        return str(plan_html(self._document, self._survey.document()))
+        return str(plan_html(self._report, self._survey.get()))
 
 
 def layout_of(plan: Plan) -> Layout:
     return plan._layout
 
 
-def with_entries(plan: Plan, **entries: Any) -> Plan:
-    """The plan, with what only its caller knows: a config's model, a budget or a comparison."""
-    return replace(plan, _document=plan._document | entries)
+def report_of(plan: Plan) -> PlanReport:
+    return plan._report
+
+
+def with_report(plan: Plan, report: PlanReport) -> Plan:
+    """The same plan under a fuller report, for a caller that knows the config's model, a budget or a comparison."""
+    return replace(plan, _report=report)
 
 
 def require_fit(plan: Plan) -> None:
     if not plan.fits:
-        raise DoesNotFitError(misfit_text(plan._document))
+        raise DoesNotFitError(misfit_text(plan._report))
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Planning makes a million small objects and frees few. Python's collector would take a quarter of its time."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Planning makes a million small objects and frees few. The collector would take a quarter of the time."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -91,86 +104,98 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collection()
+@_without_garbage_collection()
 def trace(objective: Objective, cluster: Cluster, pins: Pins) -> Graph:
     return Graph(objective, cluster.hardware.chip, pins.remat or "none")
 
 
-@_without_collection()
+@_without_garbage_collection()
 def make_plan(
     graph: Graph, cluster: Cluster, pins: Pins, mesh_orders: Sequence[Axes] = MESH_ORDERS, with_remedies: bool = True
 ) -> Plan:
-    objective, pricer = graph.objective, Pricer(graph, cluster, pins.rules, mesh_orders)
-    while True:  # a cut that fails is left out of the next space
+    pricer = Pricer(graph, cluster, pins.rules, mesh_orders)
+    while True:  # if the winner's cut of the batch fails its check, the next space leaves that cut out
         space = Space(graph, cluster.devices, pins)
         ranking = Search(pricer, space).ranking()
         if pricer.try_cut(ranking.best.strategy):
             break
 
+    best = ranking.best
+    layout = pricer.layout(best)
+    report = _report(pricer, pins, ranking, layout)
+    if with_remedies and not best.fits:
+        report = replace(report, remedies=tuple(remedies(pricer, pins, best)))
+
+    @_without_garbage_collection()
+    def survey() -> Survey:
+        sample = space.sample(MOST_CANDIDATES, ranking.candidates)
+        candidates = tuple(_candidate(pricer.price(strategy)) for strategy in sample)
+        return Survey(candidates, timeline(Schedule.of(best.strategy)))
+
+    return Plan(layout, report, LazySurvey(survey))
+
+
+def _report(pricer: Pricer, pins: Pins, ranking: Ranking, layout: Layout) -> PlanReport:
+    graph, cluster, best = pricer.graph, pricer.cluster, ranking.best
+    objective = graph.objective
+    device_seconds = best.step_seconds * cluster.devices
+
     def crossing(price: Price) -> Axes:
         return Links(cluster, price.strategy.sizes, price.mesh_order).crossing
 
-    best = ranking.best
-    layout = pricer.layout(best)
-    device_seconds = best.step_seconds * cluster.devices
-    collectives = sorted(pricer.collectives(best.strategy), key=lambda c: -c.bytes * c.count)
-    document = {
-        "format": FORMAT,
-        "model": None,
-        "cluster": cluster.description,
-        "parameters": sum(math.prod(tensor.shape) for tensor in graph.parameters.values()),
-        **_summary(best),
-        "tokens_per_second_per_device": objective.rows * next(iter(graph.lengths), 1) / device_seconds,
-        "unit": "tokens" if graph.lengths else "rows",
-        "mfu": pricer.model_flops / device_seconds / pricer.peak_flops,
-        "seconds": best.seconds,
-        "bound": what_bounds(best, crossing(best)),
-        "mesh_order": list(best.mesh_order),
-        "crosses_network": list(crossing(best)),
-        "pinned_rules": {name: list(axes) for name, axes in pins.rules.items()},
-        "pinned": [key for key, value in pins if value not in (None, {})],
-        "rules": {name: list(axes) for name, axes in layout.rules.pairs},
-        "kernels": sorted(graph.attentions),
-        "shardings": {path: _sharding(place, best.strategy) for path, place in layout.places.items()},
-        "stages": _stages(best.strategy, sum(s.layers for s in objective.stacks)),
-        "collectives": [collective._asdict() | {"axes": list(collective.axes)} for collective in collectives],
-        "candidates": ranking.candidates,
-        "alternatives": [
-            _summary(price) | {"why": why_it_lost(price, best, crossing(price))} for price in ranking.alternatives
-        ],
-        "eliminated": ranking.eliminated,
-        "budget": None,
-        "comparison": [],
-        "notes": notes(pricer, layout, pins),
-        "remedies": remedies(pricer, pins, best) if with_remedies and not best.fits else [],
-    }
-
-    @_without_collection()
-    def survey() -> dict[str, Any]:
-        drawn = space.sample(MOST_CANDIDATES, ranking.candidates)
-        prices = [_summary(pricer.price(strategy)) for strategy in drawn]
-        return {"candidates": prices, "timeline": timeline(Schedule.of(best.strategy))}
-
-    return Plan(layout, document, Survey(survey))
+    return PlanReport(
+        cluster=ClusterDescription.of(cluster),
+        parameters=sum(math.prod(tensor.shape) for tensor in graph.parameters.values()),
+        strategy=best.strategy,
+        mesh_order=best.mesh_order,
+        crosses_network=crossing(best),
+        pinned=tuple(key for key, value in pins if value not in (None, {})),
+        pinned_rules=dict(pins.rules),
+        rules=dict(layout.rules.pairs),
+        shardings={path: _sharding(place, best.strategy) for path, place in layout.places.items()},
+        stages=tuple(map(tuple, _stages(best.strategy, sum(s.layers for s in objective.stacks)))),
+        collectives=_collectives(pricer, best.strategy),
+        fits=best.fits,
+        memory=_memory(best),
+        step_seconds=best.step_seconds,
+        seconds=best.seconds,
+        tokens_per_second_per_device=objective.rows * next(iter(graph.lengths), 1) / device_seconds,
+        unit="tokens" if graph.lengths else "rows",
+        mfu=pricer.model_flops / device_seconds / pricer.peak_flops,
+        candidates=ranking.candidates,
+        alternatives=tuple(
+            Alternative(_candidate(price), why_it_lost(price, best, crossing(price))) for price in ranking.alternatives
+        ),
+        bound=what_bounds(best, crossing(best)),
+        kernels=tuple(sorted(graph.attentions)),
+        eliminated=ranking.eliminated,
+        notes=tuple(notes(pricer, layout, pins)),
+    )
 
 
-def _summary(price: Price) -> dict[str, Any]:
-    return {
-        "layout": price.strategy.to_dict(),
-        "fits": price.fits,
-        "step_seconds": price.step_seconds,
-        "memory_bytes": price.memory_bytes,
-    }
+def _candidate(price: Price) -> Candidate:
+    return Candidate(price.strategy, price.fits, price.step_seconds, _memory(price))
 
 
-def _sharding(place: Placement, strategy: Strategy) -> dict[str, Any]:
-    return {
-        "dimensions": list(place.dimensions),
-        "spec": [list(axes) for axes in place.stored],
-        "compute_spec": [list(axes) for axes in place.compute],
-        "shape": list(place.shape),
-        "padded_shape": list(padded_shape(place.arranged_shape(strategy), place.stored, strategy.sizes)),
-    }
+def _memory(price: Price) -> Memory:
+    by_kind = dict(price.memory_bytes)
+    peak, reserve, capacity = by_kind.pop("peak"), by_kind.pop("reserve"), by_kind.pop("capacity")
+    return Memory(peak, reserve, capacity, by_kind)
+
+
+def _collectives(pricer: Pricer, strategy: Strategy) -> tuple[PlannedCollective, ...]:
+    found = (PlannedCollective(c.kind, c.axes, c.dtype, c.bytes, c.count, c.why) for c in pricer.collectives(strategy))
+    return tuple(sorted(found, key=lambda collective: -collective.step_bytes))
+
+
+def _sharding(place: Placement, strategy: Strategy) -> Sharding:
+    return Sharding(
+        dimensions=place.dimensions,
+        spec=place.stored,
+        compute_spec=place.compute,
+        shape=place.shape,
+        padded_shape=padded_shape(place.arranged_shape(strategy), place.stored, strategy.sizes),
+    )
 
 
 def _stages(strategy: Strategy, layers: int) -> list[list[int]]:

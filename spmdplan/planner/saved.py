@@ -1,8 +1,12 @@
-"""A saved plan: the few entries of a plan's document that say how to run it, and for what it was made."""
+"""A saved plan: the few entries of a plan that say how to run it, and what it was made for.
+
+A file outlives the release that wrote it. Later releases may have more mesh axes and more choices, and may place a
+weight better, and they still run the file's layout.
+"""
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,22 +15,44 @@ from spmdplan.config.schema import Pins, read_table, shown
 from spmdplan.data.text import decode
 from spmdplan.errors import InputError
 from spmdplan.layout.axes import MESH_AXES, Axes
+from spmdplan.layout.rules import Spec
 from spmdplan.layout.strategy import Strategy
+from spmdplan.planner.explain.notes import listed
+from spmdplan.report.plan_report import FORMAT, ClusterDescription, ModelDescription, PlanReport
 
-FORMAT = 1
-_KEPT = ("format", "model", "cluster", "layout", "mesh_order", "pinned_rules")
+# Every release has written these keys of the layout, so a file that lacks one is damaged. Never add to them.
+# A later key that a file lacks takes its default in `Strategy`, which must therefore do what earlier releases did.
+_REQUIRED_AXES = ("dp", "fsdp", "tp", "cp", "pp")
+_REQUIRED_CHOICES = ("zero", "sequence_parallel", "microbatches", "remat", "schedule", "virtual_stages")
+
+# The entries of a plan's `model` that a config must match, besides the sizes, each with its table in the config.
+_MODEL_KEYS = {
+    "family": "model",
+    "precision": "train",
+    "global_batch": "train",
+    "seq_len": "data",
+    "mask_documents": "data",
+}
+_CLUSTER_KEYS = ("device", "devices", "devices_per_node")
 _MAX_BYTES = 2**24
-_KEYS = {"mask_documents": "data", "seq_len": "data", "global_batch": "train", "precision": "train", "family": "model"}
 
 
-def save(document: Mapping[str, Any], path: Path) -> None:
+def save(plan: PlanReport, path: Path) -> None:
     """Replaces an earlier plan, and no other file."""
     if path.is_file() and path.stat().st_size:
         try:
             SavedPlan.read(path)
         except InputError:
             raise InputError(f"{path} exists and is not a plan; give another name") from None
-    entries = {key: document[key] for key in _KEPT} | {"specs": _specs(document)}
+    entries = {
+        "format": FORMAT,
+        "model": plan.model.to_dict() if plan.model else None,
+        "cluster": plan.cluster.to_dict(),
+        "layout": plan.strategy.to_dict(),
+        "mesh_order": plan.mesh_order,
+        "pinned_rules": plan.pinned_rules,
+        "specs": {parameter: sharding.spec for parameter, sharding in plan.shardings.items()},
+    }
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,14 +64,14 @@ def save(document: Mapping[str, Any], path: Path) -> None:
 @dataclass(frozen=True)
 class SavedPlan:
     path: Path
-    pins: Pins
+    pins: Pins  # every choice is pinned
     mesh_order: Axes
-    made_for: dict[str, Any]
-    specs: dict[str, Any]
+    made_for: dict[str, Any]  # by config key
+    specs: dict[str, Spec]  # by parameter; only a record of how the layout and the rules placed each one
 
     @classmethod
     def read(cls, source: str | os.PathLike[str]) -> "SavedPlan":
-        """Takes a saved plan, or a plan's whole document."""
+        """Takes a saved plan, or a plan's whole printed form, such as a run's `plan.json`."""
         path = Path(source).expanduser()
         try:
             with path.open("rb") as file:
@@ -56,43 +82,80 @@ class SavedPlan:
             document = json.loads(text)
             if document["format"] != FORMAT:
                 raise InputError(f"its format is {shown(document['format'])}, and this spmdplan reads only {FORMAT}")
-            layout = {key: document["layout"][key] for key in Strategy().to_dict()}
-            pins = read_table("layout", Pins, document["layout"] | layout | {"rules": document["pinned_rules"]})
-            if sorted(order := tuple(document["mesh_order"])) != sorted(MESH_AXES):
-                raise InputError(f"mesh_order must name each of {', '.join(MESH_AXES)} once")
-            return cls(path, pins, order, _subject(document), dict(document.get("specs") or _specs(document)))
+            pins = _read_pins(document["layout"], document["pinned_rules"])
+            mesh_order = _read_mesh_order(document["mesh_order"], pins)
+            return cls(path, pins, mesh_order, _subject(document["model"], document["cluster"]), _read_specs(document))
         except InputError as error:
             raise InputError(f"the plan {path} cannot be used: {error}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise InputError(f"{path} is not a whole plan; `spmdplan plan --save` writes one") from None
 
-    def require_subject(self, model: Mapping[str, Any], cluster: Mapping[str, Any]) -> None:
-        here = _subject({"model": model, "cluster": cluster})
-        # An edited copy of the file will do, since a copy of an earlier release's now counts as one.
-        if here["cluster.device"].startswith(f"{self.made_for['cluster.device']} ("):
-            here["cluster.device"] = self.made_for["cluster.device"]
-        # A key that the plan lacks came with a later release, whose default for it keeps the old meaning.
+    def require_subject(self, model: ModelDescription, cluster: ClusterDescription) -> None:
+        """Refuses a config that the plan was not made for."""
+        here = json.loads(json.dumps(_subject(model.to_dict(), cluster.to_dict())))  # so that a tuple equals its list
+        # A user's copy of an earlier release's hardware file had our name for it then, and counts as edited now.
+        if cluster.edited_copy_of and cluster.edited_copy_of == self.made_for["cluster.device"]:
+            here["cluster.device"] = cluster.edited_copy_of
+        # A size that the plan lacks came with a later release, so it is not compared.
         changed = [key for key, value in self.made_for.items() if here.get(key) != value]
         if changed:
             differences = (f"{key} = {shown(self.made_for[key])}, not {shown(here.get(key))}" for key in changed[:3])
-            raise InputError(f"the plan {self.path} was made for {'; '.join(differences)}; plan again for this config")
+            raise self._made_for("; ".join(differences))
 
-    def require_specs(self, document: Mapping[str, Any]) -> None:
-        here = _specs(document)
-        if changed := [path for path in {**here, **self.specs} if here.get(path) != self.specs.get(path)]:
-            raise InputError(
-                f"the plan {self.path} splits {changed[0]} otherwise than its layout and rules do; "
-                "to change a plan, pin the change in [parallel] and save it again"
-            )
+    def require_parameters(self, plan: PlanReport) -> None:
+        """Refuses another model that goes by the same name and sizes, as when a family's code has been edited."""
+        if missing := [parameter for parameter in plan.shardings if parameter not in self.specs]:
+            raise self._made_for(f"a model without {listed(missing)}")
+        if extra := [parameter for parameter in self.specs if parameter not in plan.shardings]:
+            raise self._made_for(f"a model with {listed(extra)}")
+        for parameter, sharding in plan.shardings.items():
+            if (rank := len(self.specs[parameter])) != len(sharding.shape):
+                raise self._made_for(f"a model whose {parameter} has {rank} dimensions, not {len(sharding.shape)}")
+
+    def placement_notes(self, plan: PlanReport) -> list[str]:
+        """Specs differ if this release places a weight otherwise, or if the user edited them. One note serves both."""
+        moved = [parameter for parameter, sharding in plan.shardings.items() if sharding.spec != self.specs[parameter]]
+        if not moved:
+            return []
+        return [
+            f"now placed otherwise than in the specs of {self.path}: {listed(moved)}; a plan's layout and rules decide "
+            "each split, so editing its specs has no effect; to choose one, pin it in [parallel] and save again"
+        ]
+
+    def _made_for(self, difference: str) -> InputError:
+        return InputError(f"the plan {self.path} was made for {difference}; plan again for this config")
 
 
-def _specs(document: Mapping[str, Any]) -> dict[str, Any]:
-    return {path: own["spec"] for path, own in document["shardings"].items()}
+def _read_pins(layout: Mapping[str, Any], rules: Mapping[str, Any]) -> Pins:
+    """Leaves nothing to the search. A pin of null would, so it counts as missing."""
+    given = {key: value for key, value in layout.items() if value is not None}
+    if missing := [key for key in (*_REQUIRED_AXES, *_REQUIRED_CHOICES) if key not in given]:
+        raise InputError(f"its layout lacks {', '.join(missing)}; `spmdplan plan --save` writes a whole plan")
+    return read_table("layout", Pins, Strategy().to_dict() | given | {"rules": rules})
 
 
-def _subject(document: Mapping[str, Any]) -> dict[str, Any]:
-    """What a plan was made for, by config key."""
-    model, cluster = document["model"] or {}, document["cluster"]
-    subject = {f"{table}.{key}": model.get(key) for key, table in reversed(_KEYS.items())}
-    subject |= {f"model.{key}": value for key, value in model.get("sizes", {}).items()}
-    return subject | {f"cluster.{key}": cluster[key] for key in ("device", "devices", "devices_per_node")}
+def _read_mesh_order(given: Sequence[str], pins: Pins) -> Axes:
+    """An axis that came after the file was written has size 1, and goes just outside its inner neighbour."""
+    needed = [axis for axis in MESH_AXES if axis in _REQUIRED_AXES or pins.sizes[axis] > 1 or axis in given]
+    if sorted(given) != sorted(needed):
+        raise InputError(f"mesh_order must name each of {', '.join(needed)} once")
+    order = list(given)
+    inner_place = len(order)
+    for axis in reversed(MESH_AXES):
+        if axis not in order:
+            order.insert(inner_place, axis)
+        inner_place = order.index(axis)
+    return tuple(order)
+
+
+def _read_specs(document: Mapping[str, Any]) -> dict[str, Spec]:
+    specs = document.get("specs") or {path: sharding["spec"] for path, sharding in document["shardings"].items()}
+    return {path: tuple(tuple(axes or ()) for axes in spec) for path, spec in specs.items()}
+
+
+def _subject(model: Mapping[str, Any] | None, cluster: Mapping[str, Any]) -> dict[str, Any]:
+    """What a plan is for, by config key, from its printed `model` and `cluster`. A user's own model has no `model`."""
+    subject = {f"{table}.{key}": model[key] if model else None for key, table in _MODEL_KEYS.items()}
+    if model:
+        subject |= {f"model.{key}": value for key, value in model["sizes"].items()}
+    return subject | {f"cluster.{key}": cluster[key] for key in _CLUSTER_KEYS}

@@ -1,1 +1,1 @@
-"""Draws the plain documents that `--json` prints."""
+"""What a plan or a check found, as typed values, and those values as text and pictures."""

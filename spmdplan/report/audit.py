@@ -1,10 +1,11 @@
-"""An audit's document as plain text."""
+"""An audit as plain text. The pictures of an audit take their words from here too."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from spmdplan.report.plan import Document, Row, layout_text
-from spmdplan.report.units import duration, printable, size, table
+from spmdplan.report.audit_report import AuditReport, Bytes, Cause, Replay
+from spmdplan.report.plan import layout_text
+from spmdplan.report.units import Row, duration, printable, size, table
 
 COLUMNS = "on each device, in each step", "planned", "compiled", "plan is off by"
 UNPLANNED = "The largest collectives of the kinds that pass their plan"
@@ -15,86 +16,98 @@ OPS = "The costliest ops"
 OP_COLUMNS = "time", "runs", "cause", "op", "from"
 NO_REPLAY = "No time is replayed, since the CPU's compiler does not schedule communication beside compute."
 _MOST_LISTED = 10
+_LONGEST_LOG_LINE = 300
 _LEAST_SHARE = 0.0005  # of the step; less would be shown as 0.0%
 
 
-def audit_text(audit: Document) -> str:
-    lines = [title(audit), *(f"  standing in: {stand_in}" for stand_in in audit["stand_ins"])]
-    lines += [f"  {line}" for line in dropped_options(audit["dropped_options"])]
+def audit_text(audit: AuditReport) -> str:
+    lines = [title(audit), *(f"  standing in: {stand_in}" for stand_in in audit.stand_ins)]
+    lines += [f"  {line}" for line in dropped_options(audit.dropped_options)]
     lines += table("", [COLUMNS, *figure_rows(audit)], "<>>>")
-    if audit["seconds"]:
-        waits = wait_rows(audit)
-        lines += ["", time_summary(audit), *table(f"\n{CAUSES}", cause_rows(audit), "<>>")]
-        lines += table(f"\n{WAITS}", [WAIT_COLUMNS, *waits] if waits else [], "<<<>>")
-        lines += table(f"\n{OPS}", [OP_COLUMNS, *op_rows(audit)], ">><<<")
-    else:
-        lines += ["", NO_REPLAY]
+    lines.append("")
+    lines += _time_lines(audit, audit.replay) if audit.replay else [NO_REPLAY]
     lines += table(f"\n{UNPLANNED}", unplanned_rows(audit), "<<<><")
-    lines += table("\nInvoluntary rematerializations", [(line[:300],) for line in audit["rematerializations"]], "<")
-    lines += [f"\n{fault}" for fault in overflow(audit)]
-    return printable("\n".join([*lines, "", "ok" if audit["ok"] else "FAILED"]))
+    lines += table("\nInvoluntary rematerializations", [(line,) for line in rematerializations(audit)], "<")
+    if not audit.fits:
+        lines += ["", overflow(audit)]
+    return printable("\n".join([*lines, "", verdict(audit)]))
 
 
-def title(audit: Document) -> str:
-    return f"Audit of {layout_text(audit['layout'])}, by the {audit['compiler']} compiler"
+def _time_lines(audit: AuditReport, replay: Replay) -> Iterator[str]:
+    yield time_summary(audit, replay)
+    causes = shown_causes(replay).items()
+    rows = [(str(cause), duration(spent), f"{spent / replay.seconds:.1%}") for cause, spent in causes]
+    yield from table(f"\n{CAUSES}", rows, "<>>")
+    if waits := wait_rows(replay):
+        yield from table(f"\n{WAITS}", [WAIT_COLUMNS, *waits], "<<<>>")
+    yield from table(f"\n{OPS}", [OP_COLUMNS, *op_rows(replay)], ">><<<")
 
 
-def figure_rows(audit: Document) -> list[Row]:
-    pairs = [("peak memory", audit["memory_bytes"]), ("all collectives", audit["collective_bytes"])]
-    pairs += [(f"  {t['kind']} over {t['axis']}, {t['dtype']}", t) for t in audit["traffic"]]
-    return [(name, size(pair["planned"]), size(pair["compiled"]), _difference(pair)) for name, pair in pairs]
+def title(audit: AuditReport) -> str:
+    return f"Audit of {layout_text(audit.strategy)}, by the {audit.compiler} compiler"
 
 
-def dropped_options(names: list[str]) -> list[str]:
+def verdict(audit: AuditReport) -> str:
+    return "ok" if audit.ok else "FAILED"
+
+
+def figure_rows(audit: AuditReport) -> list[Row]:
+    figures = [("peak memory", audit.peak), ("all collectives", audit.all_traffic)]
+    figures += [(f"  {group.kind} over {group.axis}, {group.dtype}", sent) for group, sent in audit.traffic.items()]
+    return [(name, size(figure.planned), size(figure.compiled), _difference(figure)) for name, figure in figures]
+
+
+def dropped_options(names: Iterable[str]) -> list[str]:
     return [f"dropped the option {name}: this compiler does not know it, or not with that value" for name in names]
 
 
-def time_summary(audit: Document) -> str:
-    planned, replayed, waiting = (audit["seconds"][key] for key in ("planned", "replayed", "waiting"))
-    return (
+def time_summary(audit: AuditReport, replay: Replay) -> str:
+    planned, replayed, waiting = audit.planned_seconds, replay.seconds, replay.waiting
+    summary = (
         f"A step is planned at {duration(planned)} and replayed at {duration(replayed)}, so the plan is off by "
         f"{planned / replayed - 1:+z.1%}. It waits for {duration(waiting)} ({waiting / replayed:.1%}). Nothing was run."
-    ) + " An idle stage computes too, so the pipeline's bubble is counted as work." * (audit["layout"]["pp"] > 1)
+    )
+    if audit.strategy.pp > 1:
+        summary += " An idle stage computes too, so the pipeline's bubble is counted as work."
+    return summary
 
 
-def cause_rows(audit: Document) -> list[Row]:
-    whole = audit["seconds"]["replayed"]
-    return [(cause, duration(spent), f"{spent / whole:.1%}") for cause, spent in shown_causes(audit).items()]
+def shown_causes(replay: Replay) -> dict[Cause, float]:
+    return {cause: spent for cause, spent in replay.causes.items() if spent >= _LEAST_SHARE * replay.seconds}
 
 
-def shown_causes(audit: Document) -> dict[str, float]:
-    least = _LEAST_SHARE * audit["seconds"]["replayed"]
-    return {cause: spent for cause, spent in audit["causes"].items() if spent >= least}
-
-
-def wait_rows(audit: Document) -> list[Row]:
-    least = _LEAST_SHARE * audit["seconds"]["replayed"]
+def wait_rows(replay: Replay) -> list[Row]:
     return [
-        (wait["kind"], "+".join(wait["axes"]), wait["dtype"], duration(wait["seconds"]), duration(wait["waiting"]))
-        for wait in audit["waits"]
-        if wait["seconds"] >= least
+        (wait.kind, "+".join(wait.axes), wait.dtype, duration(wait.seconds), duration(wait.waiting))
+        for wait in replay.waits
+        if wait.seconds >= _LEAST_SHARE * replay.seconds
     ]
 
 
-def op_rows(audit: Document) -> list[Row]:
-    """A source is shown by its file and the folder that holds it."""
+def op_rows(replay: Replay) -> list[Row]:
+    """A source's path is cut down to its last folder and its file."""
     return [
-        (duration(op["seconds"]), f"{op['count']:,}", op["cause"], op["op"], "/".join(Path(op["source"]).parts[-2:]))
-        for op in audit["ops"][:_MOST_LISTED]
+        (duration(op.seconds), f"{op.count:,}", str(op.cause), op.op, "/".join(Path(op.source).parts[-2:]))
+        for op in replay.ops[:_MOST_LISTED]
     ]
 
 
-def unplanned_rows(audit: Document) -> list[Row]:
+def unplanned_rows(audit: AuditReport) -> list[Row]:
     return [
-        (c["kind"], "+".join(c["axes"]), c["dtype"], f"{c['count']} x {size(c['bytes'])}", c["source"])
-        for c in audit["unplanned"][:_MOST_LISTED]
+        (c.kind, "+".join(c.axes), c.dtype, f"{c.count} x {size(c.bytes)}", c.source)
+        for c in audit.unplanned[:_MOST_LISTED]
     ]
 
 
-def overflow(audit: Document) -> list[str]:
-    peak, capacity = (audit["memory_bytes"][key] for key in ("compiled", "capacity"))
-    return [f"The compiled peak is more than the {size(capacity)} that a device has."] * (peak > capacity)
+def rematerializations(audit: AuditReport) -> list[str]:
+    return [line[:_LONGEST_LOG_LINE] for line in audit.rematerializations]
 
 
-def _difference(pair: Mapping[str, int]) -> str:
-    return f"{pair['planned'] / pair['compiled'] - 1:+z.1%}" if min(pair["planned"], pair["compiled"]) >= 1024 else ""
+def overflow(audit: AuditReport) -> str:
+    return f"The compiled peak is more than the {size(audit.capacity_bytes)} that a device has."
+
+
+def _difference(figure: Bytes) -> str:
+    if min(figure.planned, figure.compiled) < 1024:
+        return ""
+    return f"{figure.planned / figure.compiled - 1:+z.1%}"

@@ -1,78 +1,94 @@
-"""A plan's document as plain text."""
+"""A plan as plain text. The pictures of a plan take their words from here too."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from spmdplan.layout.axes import AXIS_NAMES
-from spmdplan.report.units import duration, one_line, printable, size, table
-
-Document = Mapping[str, Any]
-Row = tuple[str, ...]
+from spmdplan.layout.strategy import Strategy
+from spmdplan.report.plan_report import ComparedCount, ModelDescription, PlanReport, RefusedCount, Sharding
+from spmdplan.report.units import Row, duration, one_line, printable, size, table
 
 COMPARISON = "Predicted for the same batch on other device counts"
-_TOTALS = ("peak", "reserve", "capacity")
+_MAIN_SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
+_SCHEDULE_NAMES = {"1f1b": "1F1B", "gpipe": "GPipe"}
+_DAY_SECONDS = 86400
 
 
-def plan_text(plan: Document) -> str:
+def plan_text(plan: PlanReport) -> str:
     sections = (_heading, _memory, _time, _shardings, _stages, _collectives, _alternatives, _notes, _comparison)
-    return printable("\n\n".join(text for section in sections if (text := "\n".join(section(plan)))))
+    texts = ("\n".join(section(plan)) for section in sections)
+    return printable("\n\n".join(text for text in texts if text))
 
 
-def layout_text(layout: Document) -> str:
-    parts = [" x ".join(f"{axis} {layout[axis]}" for axis in AXIS_NAMES if layout[axis] > 1) or "one device"]
-    parts += [f"ZeRO {layout['zero']}"] * bool(layout["zero"])
-    parts += ["sequence parallel"] * layout["sequence_parallel"]
-    parts += [f"{layout['microbatches']} microbatches"] * (layout["microbatches"] > 1)
-    if layout["pp"] > 1:
-        parts.append({"1f1b": "1F1B", "gpipe": "GPipe"}[layout["schedule"]])
-        parts += [f"{layout['virtual_stages']} virtual stages"] * (layout["virtual_stages"] > 1)
-    return ", ".join([*parts, f"remat {layout['remat']}"])
+def layout_text(strategy: Strategy) -> str:
+    mesh = " x ".join(f"{axis} {strategy.sizes[axis]}" for axis in strategy.active(AXIS_NAMES))
+    parts = [mesh or "one device"]
+    if strategy.zero:
+        parts.append(f"ZeRO {strategy.zero}")
+    if strategy.sequence_parallel:
+        parts.append("sequence parallel")
+    if strategy.microbatches > 1:
+        parts.append(f"{strategy.microbatches} microbatches")
+    if strategy.pp > 1:
+        parts.append(_SCHEDULE_NAMES[strategy.schedule])
+    if strategy.chunks > 1:
+        parts.append(f"{strategy.chunks} virtual stages")
+    parts.append(f"remat {strategy.remat}")
+    return ", ".join(parts)
 
 
-def misfit_text(plan: Document) -> str:
-    memory = plan["memory_bytes"]
-    largest = max(memory_kinds(plan), key=memory.__getitem__)
+def misfit_text(plan: PlanReport) -> str:
+    memory = plan.memory
+    largest = max(memory.by_kind, key=memory.by_kind.__getitem__)
     return (
-        f"the plan does not fit: a device needs {size(memory['peak'] + memory['reserve'])} and has "
-        f"{size(memory['capacity'])}, and the largest part is {largest.replace('_', ' ')}, {size(memory[largest])}. "
-        f"To make it fit: {'; or '.join(plan['remedies'])}."
+        f"the plan does not fit: a device needs {size(memory.peak + memory.reserve)} and has "
+        f"{size(memory.capacity)}, and the largest part is {memory_label(largest)}, {size(memory.by_kind[largest])}. "
+        f"To make it fit: {'; or '.join(plan.remedies)}."
     )
 
 
-def title(plan: Document) -> str:
-    model, cluster = plan["model"], plan["cluster"]
-    name = (model["preset"] or model["pretrained"] or model["family"]) if model else "a model"
-    return f"Plan for {name}, {plan['parameters']:,} parameters, on {cluster['devices']:,} x {cluster['device']}"
+def title(plan: PlanReport) -> str:
+    model, cluster = plan.model, plan.cluster
+    name = (model.preset or model.pretrained or model.family) if model else "a model"
+    return f"Plan for {name}, {plan.parameters:,} parameters, on {cluster.devices:,} x {cluster.device}"
 
 
-def facts(plan: Document) -> Iterator[tuple[str, str]]:
-    if model := plan["model"]:
-        sizes, changed = model["sizes"], model["overridden"]
-        shown = [key for key in sizes if key in ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", *changed)]
-        yield "model", ", ".join(f"{key} {sizes[key]}" + " (overridden)" * (key in changed) for key in shown)
-        tokens = f"{model['global_batch']:,} x {model['seq_len']:,} tokens"
-        yield "batch", ", ".join([tokens, model["precision"], *plan["kernels"]])
-    yield "layout", layout_text(plan["layout"])
-    if plan["crosses_network"]:
-        order = " x ".join(axis for axis in plan["mesh_order"] if plan["layout"][axis] > 1)
-        nodes = f"nodes of {plan['cluster']['devices_per_node']}"
-        yield "mesh", f"{order}, outermost first; between {nodes}: {', '.join(plan['crosses_network'])}"
-    if plan["pinned"]:
-        yield "pinned", ", ".join(plan["pinned"])
-    speed = f"{plan['tokens_per_second_per_device']:,.0f} {plan['unit']}/s a device, {plan['mfu']:.1%} MFU"
-    yield "predicted", f"{duration(plan['step_seconds'])} a step, {speed}"
-    if run := plan["budget"]:
-        cost = f"{duration(run['days'] * 86400)}, {_hours(run['device_hours'])} device-hours"
-        yield "whole run", f"{run['tokens']:,} tokens: {run['steps']:,} steps, {cost}"
+def facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
+    """The labelled lines under the title."""
+    if model := plan.model:
+        yield "model", _sizes_text(model)
+        tokens = f"{model.global_batch:,} x {model.seq_len:,} tokens"
+        yield "batch", ", ".join([tokens, model.precision, *plan.kernels])
+    yield "layout", layout_text(plan.strategy)
+    if plan.crosses_network:
+        order = " x ".join(plan.strategy.active(plan.mesh_order))
+        nodes = f"nodes of {plan.cluster.devices_per_node}"
+        yield "mesh", f"{order}, outermost first; between {nodes}: {', '.join(plan.crosses_network)}"
+    if plan.pinned:
+        yield "pinned", ", ".join(plan.pinned)
+    speed = f"{plan.tokens_per_second_per_device:,.0f} {plan.unit}/s a device, {plan.mfu:.1%} MFU"
+    yield "predicted", f"{duration(plan.step_seconds)} a step, {speed}"
+    if budget := plan.budget:
+        cost = f"{duration(budget.days * _DAY_SECONDS)}, {_hours(budget.device_hours)} device-hours"
+        yield "whole run", f"{budget.tokens:,} tokens: {budget.steps:,} steps, {cost}"
 
 
-def verdict(plan: Document) -> str:
-    return plan["bound"] if plan["fits"] else f"DOES NOT FIT; {'; or '.join(plan['remedies'])}"
+def _sizes_text(model: ModelDescription) -> str:
+    parts = []
+    for key, value in model.sizes.items():
+        if key in model.overridden:
+            parts.append(f"{key} {value} (overridden)")
+        elif key in _MAIN_SIZES:
+            parts.append(f"{key} {value}")
+    return ", ".join(parts)
 
 
-def _heading(plan: Document) -> Iterator[str]:
+def verdict(plan: PlanReport) -> str:
+    return plan.bound if plan.fits else f"DOES NOT FIT; {'; or '.join(plan.remedies)}"
+
+
+def _heading(plan: PlanReport) -> Iterator[str]:
     yield from table(one_line(title(plan)), list(facts(plan)), "<<")
     yield f"  {verdict(plan)}"
 
@@ -81,120 +97,126 @@ def _hours(hours: float) -> str:
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
 
 
-def memory_kinds(plan: Document) -> list[str]:
-    return [kind for kind in plan["memory_bytes"] if kind not in _TOTALS]
+def memory_label(kind: str) -> str:
+    return kind.replace("_", " ")
 
 
-def _memory(plan: Document) -> Iterator[str]:
-    memory = plan["memory_bytes"]
-    rows = [(kind.replace("_", " "), size(memory[kind]), "") for kind in memory_kinds(plan) if memory[kind]]
-    rows.append(
-        ("peak", size(memory["peak"]), f"of {size(memory['capacity'])}, less a reserve of {size(memory['reserve'])}")
-    )
+def _memory(plan: PlanReport) -> Iterator[str]:
+    memory = plan.memory
+    rows = [(memory_label(kind), size(held), "") for kind, held in memory.by_kind.items() if held]
+    rows.append(("peak", size(memory.peak), f"of {size(memory.capacity)}, less a reserve of {size(memory.reserve)}"))
     return table("Predicted memory on each device", rows, "<><")
 
 
-def time_rows(plan: Document) -> list[Row]:
-    return [
-        (
-            f"waiting on {cause}" if cause in AXIS_NAMES else cause,
-            duration(spent),
-            f"{spent / plan['step_seconds']:.0%}",
-        )
-        for cause, spent in plan["seconds"].items()
+def time_label(cause: str) -> str:
+    return f"waiting on {cause}" if cause in AXIS_NAMES else cause
+
+
+def _time(plan: PlanReport) -> Iterator[str]:
+    rows = [
+        (time_label(cause), duration(spent), f"{spent / plan.step_seconds:.0%}")
+        for cause, spent in plan.seconds.items()
         if spent
     ]
+    return table("Predicted time in each step", rows, "<>>")
 
 
-def _time(plan: Document) -> Iterator[str]:
-    return table("Predicted time in each step", time_rows(plan), "<>>")
+def shape_text(sharding: Sharding) -> str:
+    shape = " x ".join(map(str, sharding.shape))
+    if sharding.padded_shape == sharding.shape:
+        return shape
+    return f"{shape}, padded to {' x '.join(map(str, sharding.padded_shape))}"
 
 
-def shape_text(sharding: Document) -> str:
-    shape, padded = (" x ".join(map(str, sharding[key])) for key in ("shape", "padded_shape"))
-    return shape + f", padded to {padded}" * (shape != padded)
+def _spec_text(sharding: Sharding) -> str:
+    pairs = zip(sharding.dimensions, sharding.spec)
+    dimensions = (f"{name}/{'+'.join(axes)}" if axes else name for name, axes in pairs)
+    return f"[{', '.join(dimensions)}]"
 
 
-def _shardings(plan: Document) -> Iterator[str]:
-    rows = []
-    for path, own in plan["shardings"].items():
-        dimensions = (
-            f"{name}/{'+'.join(axes)}" if axes else name for name, axes in zip(own["dimensions"], own["spec"])
-        )
-        rows.append((path, f"[{', '.join(dimensions)}]", shape_text(own)))
+def _shardings(plan: PlanReport) -> Iterator[str]:
+    rows = [(path, _spec_text(sharding), shape_text(sharding)) for path, sharding in plan.shardings.items()]
     return table("PartitionSpecs, as [dimension/mesh axes]", rows, "<<<")
 
 
-def _stages(plan: Document) -> Iterator[str]:
-    def runs(layers: list[int]) -> str:
-        groups = [[layer for _, layer in run] for _, run in itertools.groupby(enumerate(layers), lambda p: p[1] - p[0])]
-        return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in groups) or "none"
+def _ranges_text(layers: Sequence[int]) -> str:
+    """Such as "0-3, 8". Consecutive layers all lie equally far from their places in the list."""
+    ranges = []
+    for _, consecutive in itertools.groupby(enumerate(layers), lambda pair: pair[1] - pair[0]):
+        run = [layer for _, layer in consecutive]
+        ranges.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
+    return ", ".join(ranges) or "none"
 
-    rows = [(f"stage {index}", runs(layers)) for index, layers in enumerate(plan["stages"])]
-    return table("Layers on each stage", rows if len(rows) > 1 else [], "<<")
+
+def _stages(plan: PlanReport) -> Iterator[str]:
+    if len(plan.stages) > 1:
+        rows = [(f"stage {index}", _ranges_text(layers)) for index, layers in enumerate(plan.stages)]
+        yield from table("Layers on each stage", rows, "<<")
 
 
-def _collectives(plan: Document) -> Iterator[str]:
+def _collectives(plan: PlanReport) -> Iterator[str]:
     groups = defaultdict(list)
-    for collective in plan["collectives"]:
-        groups[collective["kind"], "+".join(collective["axes"]), collective["dtype"]].append(collective)
-    totals = {key: sum(c["bytes"] * c["count"] for c in group) for key, group in groups.items()}
-    rows = [
-        (*key, size(totals[key]), groups[key][0]["why"] + f", and {len(groups[key]) - 1} more" * (len(groups[key]) > 1))
-        for key in sorted(groups, key=totals.__getitem__, reverse=True)
-    ]
+    for collective in plan.collectives:
+        groups[collective.kind, "+".join(collective.axes), collective.dtype].append(collective)
+    totals = {key: sum(collective.step_bytes for collective in group) for key, group in groups.items()}
+    rows = []
+    for key in sorted(groups, key=totals.__getitem__, reverse=True):
+        largest, *others = groups[key]
+        why = f"{largest.why}, and {len(others)} more" if others else largest.why
+        rows.append((*key, size(totals[key]), why))
     return table("Collectives in each step", rows, "<<<><")
 
 
-def alternative_rows(plan: Document) -> list[Row]:
+def alternative_rows(plan: PlanReport) -> list[Row]:
     return [
         (
-            layout_text(other["layout"]),
-            duration(other["step_seconds"]),
-            f"{other['step_seconds'] / plan['step_seconds'] - 1:+.1%}",
-            size(other["memory_bytes"]["peak"]),
-            other["why"],
+            layout_text(other.candidate.strategy),
+            duration(other.candidate.step_seconds),
+            f"{other.candidate.step_seconds / plan.step_seconds - 1:+.1%}",
+            size(other.candidate.memory.peak),
+            other.why,
         )
-        for other in plan["alternatives"]
+        for other in plan.alternatives
     ]
 
 
-def losses(plan: Document) -> str:
-    lost = [f"{count:,} to {cause}" for cause, count in plan["eliminated"].items()]
-    return f"Lost: {'; '.join(lost)}" if lost else ""
+def eliminated_text(plan: PlanReport) -> str:
+    return "Lost: " + "; ".join(f"{count:,} to {cause}" for cause, count in plan.eliminated.items())
 
 
-def _alternatives(plan: Document) -> Iterator[str]:
-    yield from table(f"Runners-up, of {plan['candidates']:,} candidates", alternative_rows(plan), "<>>><")
-    if lost := losses(plan):
-        yield f"  {lost}"
+def _alternatives(plan: PlanReport) -> Iterator[str]:
+    yield from table(f"Runners-up, of {plan.candidates:,} candidates", alternative_rows(plan), "<>>><")
+    if plan.eliminated:
+        yield f"  {eliminated_text(plan)}"
 
 
-def comparison_rows(plan: Document) -> list[Row]:
-    """With their heading first."""
-
-    def cells(row: Document) -> tuple[str, ...]:
-        if not row["fits"]:
-            return (*[""] * 6, row.get("refused", "does not fit"))
-        run = row["budget"]
-        return (
-            duration(row["step_seconds"]),
-            f"{row['tokens_per_second_per_device']:,.0f}",
-            f"{row['mfu']:.1%}",
-            size(row["memory_bytes"]["peak"]),
-            *((duration(run["days"] * 86400), _hours(run["device_hours"])) if run else ("", "")),
-            layout_text(row["layout"]),
-        )
-
-    rows = [(f"{row['devices']:,}", *cells(row)) for row in plan["comparison"]]
-    run = ("whole run", "device-hours") if plan["budget"] else ("", "")
-    heading = ("devices", "step", "tokens/s a device", "MFU", "peak", *run, "layout")
-    return [heading, *rows]
+def comparison_heading(plan: PlanReport) -> Row:
+    whole_run = ("whole run", "device-hours") if plan.budget else ("", "")
+    return ("devices", "step", "tokens/s a device", "MFU", "peak", *whole_run, "layout")
 
 
-def _comparison(plan: Document) -> Iterator[str]:
-    return table(COMPARISON, comparison_rows(plan) if plan["comparison"] else [], ">>>>>>><")
+def comparison_row(row: ComparedCount | RefusedCount) -> Row:
+    devices, no_figures = f"{row.devices:,}", ("",) * 6
+    if isinstance(row, RefusedCount):
+        return (devices, *no_figures, row.reason)
+    if not row.best.fits:
+        return (devices, *no_figures, "does not fit")
+    return (
+        devices,
+        duration(row.best.step_seconds),
+        f"{row.tokens_per_second_per_device:,.0f}",
+        f"{row.mfu:.1%}",
+        size(row.best.memory.peak),
+        duration(row.budget.days * _DAY_SECONDS) if row.budget else "",
+        _hours(row.budget.device_hours) if row.budget else "",
+        layout_text(row.best.strategy),
+    )
 
 
-def _notes(plan: Document) -> Iterator[str]:
-    return table("Notes", [(note,) for note in plan["notes"]], "<")
+def _comparison(plan: PlanReport) -> Iterator[str]:
+    if plan.comparison:
+        yield from table(COMPARISON, [comparison_heading(plan), *map(comparison_row, plan.comparison)], ">>>>>>><")
+
+
+def _notes(plan: PlanReport) -> Iterator[str]:
+    return table("Notes", [(note,) for note in plan.notes], "<")

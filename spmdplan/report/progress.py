@@ -33,7 +33,8 @@ def progress(done: int, steps: int, tokens_per_step: int) -> Iterator[Callable[[
     if _in_notebook():
         from IPython.display import display
 
-        lines, handle, due = [], display({"text/plain": "Starting."}, raw=True, display_id=True), 0.0
+        handle = display({"text/plain": "Starting."}, raw=True, display_id=True)
+        lines, due = [], 0.0
 
         def draw(line: Mapping[str, Any]) -> None:
             nonlocal due
@@ -42,7 +43,8 @@ def progress(done: int, steps: int, tokens_per_step: int) -> Iterator[Callable[[
             if line["step"] == steps or start >= due:
                 picture = str(progress_html(lines, tokens_per_step, steps, text))
                 handle.update({"text/plain": f"step {line['step']}/{steps}  {text}", "text/html": picture}, raw=True)
-                due = start + max(_PICTURE_SECONDS, 100 * (time.monotonic() - start))  # a long run's takes long to draw
+                # A long run's picture is slow to draw, so drawing is held to about 1% of the time.
+                due = start + max(_PICTURE_SECONDS, 100 * (time.monotonic() - start))
 
         yield draw
         return
@@ -73,7 +75,7 @@ def _in_notebook() -> bool:
 
 @contextmanager
 def tokenizing(total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each run of bytes read. It shows on standard error, to leave JSON alone."""
+    """Gives a function to call with each count of bytes read. Progress goes to standard error, apart from JSON."""
     if sys.stderr.isatty():
         columns = TextColumn("tokenizing"), BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
         with Progress(*columns, console=Console(stderr=True), transient=True) as bar:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+Row = tuple[str, ...]  # the cells of one line of a table
+
 
 def size(count: float) -> str:
     for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= scale:
-            return f"{count / scale:,.{2 if count < 10 * scale else 1}f} {unit}"
+            decimals = 2 if count < 10 * scale else 1
+            return f"{count / scale:,.{decimals}f} {unit}"
     return f"{count:.0f} B"
 
 
@@ -14,7 +17,10 @@ def duration(seconds: float) -> str:
     for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * scale:
             return f"{seconds / scale:,.1f} {unit}"
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 0.01 else 3}f} ms"
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    decimals = 1 if seconds >= 0.01 else 3
+    return f"{seconds * 1e3:.{decimals}f} ms"
 
 
 def printable(text: str) -> str:
@@ -23,7 +29,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """`printable`, and with no way to pass for another line of a table."""
+    """Like `printable`, but newlines are spelt out too, so that a name cannot pass for another line of a table."""
     return printable(text).replace("\n", "\\n")
 
 

@@ -39,8 +39,12 @@ def replayed(*lines, before=""):
     return replay(before + computation("ENTRY %main", *lines), CLUSTER, {"dp": 2, "tp": 2})
 
 
+def causes(found):
+    return {str(cause): seconds for cause, seconds in found.causes.items()}
+
+
 def milliseconds(found):
-    return pytest.approx((1000 * found["replayed"], 1000 * found["waiting"]), abs=1e-6)
+    return pytest.approx((1000 * found.seconds, 1000 * found.waiting), abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -57,25 +61,25 @@ def milliseconds(found):
 def test_a_collective_is_waited_for_only_as_long_as_no_work_runs_beside_it(lines, step, waiting):
     found = replayed(*lines)
     assert milliseconds(found) == (step, waiting)
-    assert sum(found["causes"].values()) == pytest.approx(found["replayed"])
+    assert sum(found.causes.values()) == pytest.approx(found.seconds)
 
 
 def test_a_wait_is_put_down_to_its_kind_and_mesh_axis():
     found = replayed(start("dp"), MATMUL, DONE)
-    assert found["causes"] == pytest.approx({"waiting on dp": 0.008, "matmul": 0.002})
-    [wait] = found["waits"]
-    assert (wait["kind"], wait["axes"], wait["dtype"]) == ("all-gather", ["dp"], "bfloat16")
-    assert (wait["seconds"], wait["waiting"]) == pytest.approx((0.01, 0.008))
+    assert causes(found) == pytest.approx({"waiting on dp": 0.008, "matmul": 0.002})
+    [wait] = found.waits
+    assert (wait.kind, wait.axes, wait.dtype) == ("all-gather", ("dp",), "bfloat16")
+    assert (wait.seconds, wait.waiting) == pytest.approx((0.01, 0.008))
 
 
 def test_time_in_the_queue_is_put_down_to_the_collective_that_holds_the_links():
     found = replayed(start("dp", "first"), start(), MATMUL, DONE)
-    assert {wait["axes"][0]: wait["waiting"] for wait in found["waits"]} == pytest.approx({"dp": 0.008, "tp": 0.001})
+    assert {wait.axes[0]: wait.waiting for wait in found.waits} == pytest.approx({"dp": 0.008, "tp": 0.001})
 
 
 def test_an_op_is_named_by_its_work_its_result_and_its_pass():
-    [op] = replayed(MATMUL + ', metadata={op_name="jit(step)/layers_backward/while/body/transpose"}')["ops"]
-    assert op["op"] == "matmul to bfloat16[1000, 1000], backward"
+    [op] = replayed(MATMUL + ', metadata={op_name="jit(step)/layers_backward/while/body/transpose"}').ops
+    assert op.op == "matmul to bfloat16[1000, 1000], backward"
 
 
 def test_a_loop_counts_each_turn_and_one_turn_of_the_layers_is_drawn():
@@ -83,10 +87,10 @@ def test_a_loop_counts_each_turn_and_one_turn_of_the_layers_is_drawn():
     loop = '%loop = () while(%x), condition=%test, body=%body, metadata={op_name="jit(step)/layers_forward/while"}'
     found = replayed(loop, before=before)
     assert milliseconds(found) == (50, 40)
-    assert [(op["cause"], op["count"]) for op in found["ops"]] == [("waiting on dp", 5), ("matmul", 5)]
-    [lanes] = found["lanes"]
-    drawn = [(span["cause"], round(1000 * span["start"])) for span in lanes["compute"] + lanes["communication"]]
-    assert (lanes["name"], drawn) == ("forward", [("matmul", 0), ("waiting on dp", 2), ("dp", 0)])
+    assert [(str(op.cause), op.count) for op in found.ops] == [("waiting on dp", 5), ("matmul", 5)]
+    [lanes] = found.lanes
+    drawn = [(str(span.cause), round(1000 * span.start)) for span in lanes.compute + lanes.communication]
+    assert (lanes.name, drawn) == ("forward", [("matmul", 0), ("waiting on dp", 2), ("dp", 0)])
 
 
 def test_a_tpus_own_estimate_is_used_where_it_gives_one():
@@ -97,8 +101,8 @@ def test_a_tpus_own_estimate_is_used_where_it_gives_one():
 def test_a_write_into_a_stack_costs_its_slice_and_a_fill_the_whole_stack():
     fill = "%stack = bf16[100,1000,1000]{2,1,0} broadcast(%zero), dimensions={}"
     write = "%new = bf16[100,1000,1000]{2,1,0} dynamic-update-slice(%stack, %x, %zero)"
-    causes = replayed("%zero = bf16[] constant(0)", fill, write)["causes"]
-    assert causes == pytest.approx({"fill": 200e6 / 1e12, "other work": 4e6 / 1e12}, rel=1e-3)
+    found = replayed("%zero = bf16[] constant(0)", fill, write)
+    assert causes(found) == pytest.approx({"fill": 200e6 / 1e12, "other work": 4e6 / 1e12}, rel=1e-3)
 
 
 @pytest.mark.parametrize(("target", "matmuls"), [("fmhaSoftmax", 2), ("fmhaSoftmaxBackward", 5)])
@@ -106,4 +110,4 @@ def test_cudnn_attention_is_counted_as_causal_at_the_files_efficiency(target, ma
     q = "%q = bf16[1,1000,10,100]{3,2,1,0} parameter(2)"
     call = f'%out = bf16[1,1000,10,100]{{3,2,1,0}} custom-call(%q, %q, %q), custom_call_target="__cudnn${target}"'
     flops = matmuls * 2 * 10 * 100 * 1000**2 / 2
-    assert replayed(q, call)["causes"] == pytest.approx({"attention": flops / 0.5e12})
+    assert causes(replayed(q, call)) == pytest.approx({"attention": flops / 0.5e12})

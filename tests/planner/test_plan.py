@@ -1,9 +1,11 @@
 import json
 import math
+import pickle
 
 import pytest
 
 import spmdplan
+from spmdplan.planner.plan import report_of
 from support.tiny import AXES, PLAIN, config, preset
 
 pytestmark = pytest.mark.every_jax
@@ -30,6 +32,22 @@ def test_the_document_is_json_and_adds_up(plan):
     assert plan["tokens_per_second_per_device"] == pytest.approx(32 * 4096 / 16 / plan["step_seconds"])
     assert math.prod(plan["layout"][axis] for axis in AXES) == 16
     assert all(c["why"] and c["axes"] and c["bytes"] * c["count"] > 0 for c in plan["collectives"])
+
+
+def test_a_plan_survives_pickling_and_changes_to_its_printed_form():
+    plan = spmdplan.plan(config(cluster={"devices": 2}), compare=[3, 4])
+    printed = json.dumps(plan.to_dict())
+
+    def empty(value):
+        if isinstance(value, dict | list):
+            for part in value.values() if isinstance(value, dict) else value:
+                empty(part)
+            value.clear()
+
+    empty(plan.to_dict())
+    copy = pickle.loads(pickle.dumps(plan))
+    assert report_of(copy) == report_of(plan)
+    assert json.dumps(copy.to_dict()) == printed
 
 
 def test_mfu_counts_causal_flops_as_the_textbook_does(plan):

@@ -1,5 +1,6 @@
 import pickle
 import re
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,7 +13,10 @@ from hypothesis import strategies as st
 
 import spmdplan
 from spmdplan.layout.schedule import Schedule
+from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.explain.survey import timeline
+from spmdplan.planner.plan import report_of
+from spmdplan.report.html.markup import tag
 from spmdplan.report.html.mesh import mesh_picture
 from spmdplan.report.html.run import run_html
 from spmdplan.report.plan import layout_text
@@ -48,7 +52,7 @@ def test_a_plan_draws_all_that_its_document_holds(plan):
     assert len({words(dot) for dot in dots}) == document["candidates"]
     # The chosen one is drawn last, and below all but the runners-up that are a little faster and hold more memory.
     faster = [other for other in document["alternatives"] if other["step_seconds"] < document["step_seconds"]]
-    assert words(dots[-1]).startswith(layout_text(document["layout"]))
+    assert words(dots[-1]).startswith(layout_text(report_of(plan).strategy))
     assert len({words(dot) for dot in dots if float(dot.get("cy")) > float(dots[-1].get("cy"))}) == len(faster)
     for text in (*document["shardings"], *(c["why"] for c in document["collectives"]), document["bound"]):
         assert text in words(page)
@@ -80,32 +84,52 @@ def test_a_users_names_stay_text_in_pictures_and_in_the_terminal():
     assert {"planned", "compiled"} == {title.text for title in audit.iter("title")}
 
 
+def test_only_markup_goes_unescaped_even_if_a_value_calls_itself_html():
+    class Boastful(str):
+        def __html__(self):
+            return self
+
+    name = Boastful("<i>'\"&\x1b")
+    escaped = "&lt;i&gt;&#x27;&quot;&amp;\\x1b"
+    assert tag("p", name, tag("b"), title=name) == f'<p title="{escaped}">{escaped}<b></b></p>'
+    assert tag("b") + "<i>" == "<b></b>&lt;i&gt;"
+
+
 @pytest.mark.parametrize("in_node", [1, 6, 8, 8960])
 def test_the_mesh_stays_small_at_16384_devices_and_shows_a_neighbour_on_each_axis(plan, in_node):
     layout = {"pp": 16, "dp": 32, "fsdp": 2, "cp": 2, "tp": 8}
-    cluster = {"device": "h100", "devices": 16384, "devices_per_node": in_node}
-    picture = parsed(mesh_picture(plan.to_dict() | {"layout": layout, "cluster": cluster}))
+    report = report_of(plan)
+    cluster = replace(report.cluster, devices=16384, devices_per_node=in_node)
+    picture = parsed(mesh_picture(replace(report, strategy=Strategy.of(**layout), cluster=cluster)))
     assert len(list(picture.iter("rect"))) <= 5 * 8 * 6
     lit = [(own.get("y"), own.text) for own in picture.iter("text") if own.get("class") == "dark"]
     assert len({y for y, index in lit if index == "1"}) == len(layout)
+
+
+@pytest.mark.parametrize(("name", "platform", "noun"), [("mine", "tpu", "slice"), ("tpu-like", "gpu", "node")])
+def test_devices_are_grouped_in_slices_on_a_tpu_whatever_its_file_calls_it(plan, name, platform, noun):
+    report = report_of(plan)
+    cluster = replace(report.cluster, device=name, platform=platform)
+    assert f"{noun} 0" in mesh_picture(replace(report, cluster=cluster))
 
 
 @given(st.integers(2, 9), st.integers(1, 3), st.integers(1, 30), st.booleans())
 def test_a_timeline_has_no_overlaps_and_all_of_each_stages_work(stages, chunks, rounds, gpipe):
     schedule = Schedule(stages, chunks, rounds * stages, gpipe)
     drawn = timeline(schedule)
-    assert drawn["length"] == 3 * schedule.ticks_each_way
-    for spans in map(sorted, drawn["stages"]):
-        edges = [edge for span in spans for edge in span[:2]]
+    assert drawn.length == 3 * schedule.ticks_each_way
+    for stage in drawn.stages:
+        spans = sorted(stage, key=lambda span: span.start)
+        edges = [edge for span in spans for edge in (span.start, span.end)]
         assert edges == sorted(edges)
-        assert 3 * schedule.units <= sum(span[1] - span[0] for span in spans) <= drawn["length"]
+        assert 3 * schedule.units <= sum(span.end - span.start for span in spans) <= drawn.length
 
 
 @pytest.mark.parametrize("steps", [1, 2, 50_000])
 def test_a_runs_curves_keep_a_spike_at_any_length_and_skip_what_is_not_finite(plan, steps):
     lines = [{"step": n, "loss": 2.0, "tokens": 100 * n, "step_seconds": 0.5} for n in range(1, steps + 1)]
     lines[steps // 3]["loss"], lines[-1]["loss"] = 9.0, None if steps > 1 else 2.0
-    page = parsed(markup := run_html(lines, plan.to_dict(), "runs/<a>"))
+    page = parsed(markup := run_html(lines, report_of(plan).strategy, "runs/<a>"))
     assert "200 tokens/s" in words(page)
     assert len(markup) < 30_000
     heights = {point.split(",")[1] for point in next(page.iter("polyline")).get("points").split()}

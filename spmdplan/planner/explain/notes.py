@@ -4,20 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from spmdplan.config.schema import Pins
-from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, GATHER_AXES, ROW_AXES
+from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, GATHER_AXES, ROW_AXES, axes_that_split
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import axes_of, padded_shape, ways
 from spmdplan.layout.schedule import Schedule
 from spmdplan.planner.cost.pricing import Pricer
 
 _MOST_LISTED = 8
-_CUTS = ("split", "slice", "concatenate")  # as of a fused query, key and value
+_CUTTING_PRIMITIVES = ("split", "slice", "concatenate")  # such as part a fused query, key and value
+_RULE_AXES = axes_that_split(None)  # the planner picks the names that these split
 
 
 def notes(pricer: Pricer, layout: Layout, pins: Pins) -> list[str]:
     found = [
         *_padding(layout),
-        *_left_whole(pricer, layout),
+        *_left_whole_by_rules(pricer, layout),
+        *_left_whole_in_storage(layout),
         *_idle_pins(layout, pins),
         *_limits(pricer, layout),
         *_untrained(pricer),
@@ -38,40 +40,42 @@ def _padding(layout: Layout) -> Iterator[str]:
                 yield f"{name} is padded from {size} to {full} to split {over}"
 
 
-def _left_whole(pricer: Pricer, layout: Layout) -> Iterator[str]:
-    strategy, book, split = layout.strategy, pricer.book, dict(layout.rules.pairs)
-    if strategy.tp > 1:
+def _left_whole_by_rules(pricer: Pricer, layout: Layout) -> Iterator[str]:
+    book, split_names = pricer.book, dict(layout.rules.pairs)
+    for axis in layout.strategy.active(_RULE_AXES):
         for name, (leader, size, _) in book.groups.items():
-            if name not in split and name not in book.pinned and leader in split:
+            if name not in split_names and name not in book.pinned and leader in split_names:
                 yield (
-                    f"{name} = {size} does not divide by tp = {strategy.tp}, so it is left whole "
+                    f"{name} = {size} does not divide by {axis} = {layout.strategy.sizes[axis]}, so it is left whole "
                     f"and each device takes those that its {leader} read"
                 )
         for place in layout.places.values():
             for name, size in zip(place.dimensions[place.stacked :], place.shape[place.stacked :]):
                 if size == 1 and name != "unit":
                     yield f"{name} = 1 is left whole"
-        by_cause = defaultdict(list)
-        for path, place in layout.places.items():
-            names = place.dimensions[place.stacked :]
-            causes = [
-                book.needed_whole[name] for name in names if name in book.needed_whole and name not in book.pinned
-            ]
-            causes = [cause for cause in causes if cause in _CUTS]
-            if (
-                causes
-                and len(names) > 1
-                and "tp" not in axes_of(place.compute)
-                and book.groups.keys().isdisjoint(names)
-            ):
-                by_cause[causes[0]].append(path)
-        for cause, paths in by_cause.items():
-            yield f"left whole over tp, since the model's {cause} needs a dimension whole: {_listed(paths)}"
-    for axes in (strategy.active(GATHER_AXES), strategy.zero_axes):
-        whole = [path for path, place in layout.places.items() if not set(axes) <= set(axes_of(place.stored))]
-        whole = [path for path in whole if layout.places[path].trained]
-        if whole:
-            yield f"left whole over {' x '.join(axes)}, with no dimension to take it: {_listed(whole)}"
+        for primitive, paths in _kept_whole_by_cuts(pricer, layout, axis).items():
+            yield f"left whole over {axis}, since the model's {primitive} needs a dimension whole: {listed(paths)}"
+
+
+def _kept_whole_by_cuts(pricer: Pricer, layout: Layout, axis: str) -> dict[str, list[str]]:
+    """The matrices that the axis leaves whole because the model cuts or joins a dimension, by that primitive."""
+    book = pricer.book
+    by_primitive = defaultdict(list)
+    for path, place in layout.places.items():
+        names = place.dimensions[place.stacked :]
+        if len(names) < 2 or axis in axes_of(place.compute) or any(name in book.groups for name in names):
+            continue
+        needs = [book.needed_whole.get(name) for name in names if name not in book.pinned]
+        if primitive := next((need for need in needs if need in _CUTTING_PRIMITIVES), None):
+            by_primitive[primitive].append(path)
+    return by_primitive
+
+
+def _left_whole_in_storage(layout: Layout) -> Iterator[str]:
+    trained = {path: place for path, place in layout.places.items() if place.trained}
+    for axes in (layout.strategy.active(GATHER_AXES), layout.strategy.zero_axes):
+        if whole := [path for path, place in trained.items() if not set(axes) <= set(axes_of(place.stored))]:
+            yield f"left whole over {' x '.join(axes)}, with no dimension to take it: {listed(whole)}"
 
 
 def _idle_pins(layout: Layout, pins: Pins) -> Iterator[str]:
@@ -81,15 +85,17 @@ def _idle_pins(layout: Layout, pins: Pins) -> Iterator[str]:
     if pins.sequence_parallel and strategy.tp == 1:
         yield "sequence_parallel has no effect, since tp is 1"
     if strategy.pp == 1:
-        if pins.schedule and not (pins.schedule == "1f1b" and pins.pp):  # which a saved plan pins in any case
+        is_as_saved = pins.schedule == "1f1b" and pins.pp  # a saved plan with no pipeline still pins both
+        if pins.schedule and not is_as_saved:
             yield f"schedule = {pins.schedule} has no effect, since pp is 1"
         if strategy.virtual_stages > 1:
             yield f"virtual_stages = {pins.virtual_stages} has no effect, since pp is 1"
     for name, axes in pins.rules.items():
         if axes and not strategy.active(axes):
             yield f"rules.{name} splits nothing, since {' x '.join(axes)} is 1"
-    if strategy.tp > 1 and not any("tp" in axes for _, axes in layout.rules.pairs):
-        yield f"tp = {strategy.tp} splits nothing, so its devices repeat each other's work"
+    for axis in strategy.active(_RULE_AXES):
+        if not any(axis in axes for _, axes in layout.rules.pairs):
+            yield f"{axis} = {strategy.sizes[axis]} splits nothing, so its devices repeat each other's work"
 
 
 def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
@@ -102,8 +108,9 @@ def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
     if layout.gradient_dtype != "float32":
         if not layout.strategy.active(DATA_AXES):
             yield f"gradient_dtype has no effect, since {' x '.join(DATA_AXES)} is 1"
-        elif left := " x ".join(a for a in layout.strategy.active(ROW_AXES) if a not in layout.replica_axes):
-            yield f"gradient_dtype has no effect over {left}, where the compiler sums this model's gradients by itself"
+        elif unreplicated := [axis for axis in layout.strategy.active(ROW_AXES) if axis not in layout.replica_axes]:
+            over = " x ".join(unreplicated)
+            yield f"gradient_dtype has no effect over {over}, where the compiler sums this model's gradients by itself"
     if graph.chip.platform == "gpu" and "blockwise" in layout.attention_kernels:
         yield (
             "attention uses the slower blockwise kernel: cuDNN needs 16 bits, and a head_dim that is a multiple of 8 "
@@ -116,18 +123,17 @@ def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
 def _untrained(pricer: Pricer) -> Iterator[str]:
     objective = pricer.graph.objective
     if objective.updated:
-        yield f"updated by the loss and not by the optimizer, and whole on every device: {_listed(objective.updated)}"
-    if kept := [
-        *objective.frozen,
-        *(path for path in objective.carried if path not in objective.updated),
-        *objective.settings,
-    ]:
-        yield f"not trained, and kept as init made them: {_listed(kept)}"
+        yield f"updated by the loss and not by the optimizer, and whole on every device: {listed(objective.updated)}"
+    constant = [path for path in objective.carried if path not in objective.updated]
+    if kept := [*objective.frozen, *constant, *objective.settings]:
+        yield f"not trained, and kept as init made them: {listed(kept)}"
     if objective.overwritten:
-        yield f"the loss writes to these trained arrays, and that is not kept: {_listed(objective.overwritten)}"
+        yield f"the loss writes to these trained arrays, and that is not kept: {listed(objective.overwritten)}"
     if unreached := pricer.graph.unreached:
-        yield f"the loss does not depend on these, which only the optimizer's decay changes: {_listed(unreached)}"
+        yield f"the loss does not depend on these, which only the optimizer's decay changes: {listed(unreached)}"
 
 
-def _listed(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:_MOST_LISTED]) + f" and {len(paths) - _MOST_LISTED:,} more" * (len(paths) > _MOST_LISTED)
+def listed(paths: Sequence[str]) -> str:
+    """The first few paths, and a count of the rest."""
+    first = ", ".join(paths[:_MOST_LISTED])
+    return f"{first} and {len(paths) - _MOST_LISTED:,} more" if len(paths) > _MOST_LISTED else first

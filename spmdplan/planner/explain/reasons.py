@@ -1,12 +1,18 @@
 """Why a step takes as long as it does, and why another candidate lost."""
 
+from typing import get_args
+
 from spmdplan.layout.axes import ROW_AXES, Axes
+from spmdplan.layout.strategy import Remat
 from spmdplan.planner.cost.pricing import Price
 from spmdplan.report.units import duration, size
 
 
 def cause_of_loss(floor: Price, best: Price) -> str:
-    """Memory, or else the part of the step that most exceeds the winner's. A bound cannot tell row axes apart."""
+    """Memory, or else the part of the step that most exceeds the winner's.
+
+    `floor` may be only a lower bound, which cannot tell apart the axes that split rows, so they are named together.
+    """
     if not floor.fits:
         return "memory"
     if floor.step_seconds < best.step_seconds:
@@ -32,7 +38,7 @@ def why_it_lost(other: Price, best: Price, crossing: Axes) -> str:
         return f"idles {longer} longer in the pipeline's bubble"
     if cause != "compute":
         return f"waits {longer} longer on {_axis(cause, crossing)}"
-    policies = ("none", "selective", "full")
+    policies = get_args(Remat)  # those that recompute more come later
     if policies.index(other.strategy.remat) > policies.index(best.strategy.remat):
         return f"computes {longer} longer, repeating forward work to save memory"
     return f"computes {longer} longer, on smaller or padded pieces or on more of the state"
@@ -45,10 +51,13 @@ def what_bounds(price: Price, crossing: Axes) -> str:
         return f"{name} ({price.seconds[cause] / price.step_seconds:.0%})"
 
     first, second, *_ = sorted(price.seconds, key=price.seconds.__getitem__, reverse=True)
-    return f"The step is bound by {shown(first)}" + f", and next by {shown(second)}" * bool(price.seconds[second]) + "."
+    if not price.seconds[second]:
+        return f"The step is bound by {shown(first)}."
+    return f"The step is bound by {shown(first)}, and next by {shown(second)}."
 
 
 def _excess(other: Price, best: Price) -> dict[str, float]:
+    """How many more seconds than the winner a candidate spends on each cause."""
     return {cause: other.seconds.get(cause, 0) - spent for cause, spent in best.seconds.items()}
 
 

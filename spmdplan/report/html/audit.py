@@ -1,13 +1,15 @@
-"""An audit's document, with each planned figure drawn beside the compiled one, and the lanes of a layer."""
+"""An audit as pictures: each planned figure beside the compiled one, and the lanes of a layer."""
+
+from markupsafe import Markup
 
 from spmdplan.report import audit as words
+from spmdplan.report.audit_report import AuditReport, Bytes, Cause, Lanes, Replay
 from spmdplan.report.html import charts
 from spmdplan.report.html.charts import AXIS_COLOURS, BLUE, FAINT, FULL, GREY, ORANGE, RED, legend, rectangle, svg
-from spmdplan.report.html.markup import Markup, caption, fragment, section, table, tag
-from spmdplan.report.plan import Document
+from spmdplan.report.html.markup import caption, fragment, section, table, tag
 from spmdplan.report.units import duration
 
-_WIDTH = 240
+_BAR_WIDTH = 240
 _LABEL_WIDTH, _LANE_HEIGHT = 110, 24
 _WORK_COLOURS = {"matmul": BLUE, "attention": "#3f6fb5", "other work": GREY, "fill": "#c9b458", "loop": "#7fa6a3"}
 _LANE_TITLES = {
@@ -17,60 +19,75 @@ _LANE_TITLES = {
 }
 
 
-def audit_html(audit: Document) -> Markup:
-    pairs = [audit["memory_bytes"], audit["collective_bytes"], *audit["traffic"]]
-    scales = [max(pair["planned"], pair["compiled"], 1) for pair in pairs]
-    scales[1:] = [max(scales[1:])] * len(scales[1:])  # all traffic is on one scale
-    rows = [(*row, _bars(pair, scale)) for row, pair, scale in zip(words.figure_rows(audit), pairs, scales)]
+def audit_html(audit: AuditReport) -> Markup:
     unplanned = table(("kind", "axes", "dtype", "size", "from"), words.unplanned_rows(audit), "<<<><")
-    faults = [*(line[:300] for line in audit["rematerializations"]), *words.overflow(audit)]
     return fragment(
-        tag("h2", f"{words.title(audit)}: {'ok' if audit['ok'] else 'FAILED'}"),
-        *(caption(f"Standing in: {stand_in}") for stand_in in audit["stand_ins"]),
-        *(tag("p", line, class_="alert") for line in words.dropped_options(audit["dropped_options"])),
-        table((*words.COLUMNS, legend({"planned": BLUE, "compiled": ORANGE})), rows, "<>>><"),
+        tag("h2", f"{words.title(audit)}: {words.verdict(audit)}"),
+        *(caption(f"Standing in: {stand_in}") for stand_in in audit.stand_ins),
+        *map(_alert, words.dropped_options(audit.dropped_options)),
+        _figures(audit),
         caption("Traffic is unplanned once it passes its plan by 10%, by 1% of all traffic, and by 4 KiB."),
-        *(tag("p", fault, class_="alert") for fault in faults),
-        section(words.UNPLANNED, unplanned) if audit["unplanned"] else None,
-        *(_times(audit) if audit["seconds"] else [caption(words.NO_REPLAY)]),
+        *map(_alert, words.rematerializations(audit)),
+        None if audit.fits else _alert(words.overflow(audit)),
+        section(words.UNPLANNED, unplanned) if audit.unplanned else None,
+        *(_times(audit, audit.replay) if audit.replay else [caption(words.NO_REPLAY)]),
     )
 
 
-def _times(audit: Document) -> list[Markup | None]:
-    causes, waits = words.shown_causes(audit), words.wait_rows(audit)
+def _alert(text: str) -> Markup:
+    return tag("p", text, class_="alert")
+
+
+def _figures(audit: AuditReport) -> Markup:
+    """The peak has a scale of its own, and all the traffic shares another."""
+    traffic = [audit.all_traffic, *audit.traffic.values()]
+    most_sent = max(map(_larger, traffic))
+    bars = [_bars(audit.peak, _larger(audit.peak)), *(_bars(sent, most_sent) for sent in traffic)]
+    rows = [(*row, bar) for row, bar in zip(words.figure_rows(audit), bars)]
+    return table((*words.COLUMNS, legend({"planned": BLUE, "compiled": ORANGE})), rows, "<>>><")
+
+
+def _larger(figure: Bytes) -> int:
+    return max(figure.planned, figure.compiled, 1)
+
+
+def _bars(figure: Bytes, full_bytes: int) -> Markup:
+    planned = rectangle(0, 0, _BAR_WIDTH * figure.planned / full_bytes, 8, BLUE, "planned")
+    compiled = rectangle(0, 9, _BAR_WIDTH * figure.compiled / full_bytes, 8, ORANGE, "compiled")
+    picture = svg(_BAR_WIDTH, 17, "planned beside compiled", planned, compiled)
+    return tag("div", picture, style=f"width: {_BAR_WIDTH}px")
+
+
+def _times(audit: AuditReport, replay: Replay) -> list[Markup | None]:
+    causes, waits = words.shown_causes(replay), words.wait_rows(replay)
     parts = [(f"{cause} {duration(spent)}", spent, _colour(cause)) for cause, spent in causes.items()]
-    bar = charts.stacked_bar("replayed time by cause", parts, ("planned", audit["seconds"]["planned"]))
+    bar = charts.stacked_bar("replayed time by cause", parts, limit=("planned", audit.planned_seconds))
     return [
-        section(words.CAUSES, tag("p", words.time_summary(audit)), bar),
-        *map(_lanes, audit["lanes"]),
+        section(words.CAUSES, tag("p", words.time_summary(audit, replay)), bar),
+        *map(_lanes, replay.lanes),
         section(words.WAITS, table(words.WAIT_COLUMNS, waits, "<<<>>")) if waits else None,
-        section(words.OPS, table(words.OP_COLUMNS, words.op_rows(audit), ">><<<")),
+        section(words.OPS, table(words.OP_COLUMNS, words.op_rows(replay), ">><<<")),
     ]
 
 
-def _lanes(lanes: Document) -> Markup:
-    scale, shapes, colours = (FULL - _LABEL_WIDTH) / (lanes["seconds"] or 1), [], {}
-    for row, lane in enumerate(("compute", "communication")):
+def _lanes(lanes: Lanes) -> Markup:
+    scale = (FULL - _LABEL_WIDTH) / (lanes.seconds or 1)
+    shapes = []
+    for row, (label, spans) in enumerate({"compute": lanes.compute, "communication": lanes.communication}.items()):
         top = row * (_LANE_HEIGHT + 6)
-        shapes += [
-            charts.text(0, top + 16, lane),
-            rectangle(_LABEL_WIDTH, top, FULL - _LABEL_WIDTH, _LANE_HEIGHT, FAINT),
-        ]
-        for span in lanes[lane]:
-            colour = colours[span["cause"]] = _colour(span["cause"])
-            left, width = _LABEL_WIDTH + span["start"] * scale, max(span["seconds"] * scale - 0.5, 0.5)
-            tip = f"{span['cause']}: {span['op']}, {duration(span['seconds'])}"
-            shapes.append(rectangle(left, top, width, _LANE_HEIGHT, colour, tip))
-    title = f"{_LANE_TITLES[lanes['name']]}: {duration(lanes['seconds'])}"
-    return section(title, svg(FULL, 2 * _LANE_HEIGHT + 6, title, *shapes), legend(colours))
+        shapes.append(charts.text(0, top + 16, label))
+        shapes.append(rectangle(_LABEL_WIDTH, top, FULL - _LABEL_WIDTH, _LANE_HEIGHT, FAINT))
+        for span in spans:
+            left, width = _LABEL_WIDTH + span.start * scale, max(span.seconds * scale - 0.5, 0.5)
+            tip = f"{span.cause}: {span.op}, {duration(span.seconds)}"
+            shapes.append(rectangle(left, top, width, _LANE_HEIGHT, _colour(span.cause), tip))
+    keys = {str(span.cause): _colour(span.cause) for span in (*lanes.compute, *lanes.communication)}
+    title = f"{_LANE_TITLES[lanes.name]}: {duration(lanes.seconds)}"
+    return section(title, svg(FULL, 2 * _LANE_HEIGHT + 6, title, *shapes), legend(keys))
 
 
-def _colour(cause: str) -> str:
-    """A transfer's cause is its mesh axes, and it takes the colour of the first. Any other cause is a wait."""
-    return _WORK_COLOURS.get(cause) or AXIS_COLOURS.get(cause.partition("+")[0], RED)
-
-
-def _bars(pair: Document, scale: int) -> Markup:
-    sides = enumerate((("planned", BLUE), ("compiled", ORANGE)))
-    bars = (rectangle(0, 9 * row, _WIDTH * pair[side] / scale, 8, colour, side) for row, (side, colour) in sides)
-    return tag("div", svg(_WIDTH, 17, "planned beside compiled", *bars), style=f"width: {_WIDTH}px")
+def _colour(cause: Cause) -> str:
+    """A transfer takes the colour of its first mesh axis."""
+    if cause.work:
+        return _WORK_COLOURS[cause.work]
+    return RED if cause.is_wait else AXIS_COLOURS[cause.axes[0]]

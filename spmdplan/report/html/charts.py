@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from markupsafe import Markup
+
 from spmdplan.layout.axes import AXIS_NAMES
-from spmdplan.report.html.markup import Markup, tag
+from spmdplan.report.html.markup import tag
 
 # Of middle lightness, so that each shows on white and on black, and takes dark text.
 BLUE, ORANGE, GREEN, PINK, PURPLE, TEAL = "#5b9be6", "#f0a04b", "#58b985", "#e57f9f", "#ab90e0", "#4fc1d0"
@@ -21,7 +23,7 @@ def svg(width: float, height: float, label: str, *children: object) -> Markup:
 
 
 def rectangle(x: float, y: float, width: float, height: float, fill: str, tip: str | None = None) -> Markup:
-    return tag("rect", tip and tag("title", tip), x=x, y=y, width=width, height=height, fill=fill)
+    return tag("rect", tag("title", tip) if tip else None, x=x, y=y, width=width, height=height, fill=fill)
 
 
 def text(x: float, y: float, words: object, anchor: str = "start", **attributes: object) -> Markup:
@@ -33,21 +35,25 @@ def rule(x1: float, y1: float, x2: float, y2: float, stroke: str = FAINT, **attr
 
 
 def legend(entries: Mapping[str, str]) -> Markup:
-    keys = (tag("span", tag("i", style=f"background: {own}"), name, class_="key") for name, own in entries.items())
-    return tag("p", *keys)
+    """`entries` gives each label's colour."""
+    swatches = {label: tag("i", style=f"background: {colour}") for label, colour in entries.items()}
+    return tag("p", *(tag("span", swatch, label, class_="key") for label, swatch in swatches.items()))
 
 
 def stacked_bar(label: str, parts: Sequence[tuple[str, float, str]], limit: tuple[str, float] | None = None) -> Markup:
-    """Each part is its words, its amount and its colour. A limit is marked by a line."""
-    scale = (HALF - 2) / (max(sum(amount for _, amount, _ in parts), limit[1] if limit else 0) or 1)
-    shapes, at = [rectangle(0, 20, HALF - 2, 26, FAINT)], 0.0
+    """Each part is a label, an amount and a colour. `limit` is a label and an amount, which a line marks."""
+    limit_label, limit_amount = limit or ("", 0)
+    total = sum(amount for _, amount, _ in parts)
+    scale = (HALF - 2) / (max(total, limit_amount) or 1)
+    shapes = [rectangle(0, 20, HALF - 2, 26, FAINT)]
+    at = 0.0
     for words, amount, colour in parts:
         shapes.append(rectangle(at, 20, amount * scale, 26, colour, words))
         at += amount * scale
     if limit:
-        x = limit[1] * scale
+        x = limit_amount * scale
         shapes.append(rule(x, 2, x, 50, "currentColor", stroke_width=2))
-        shapes.append(text(x - 5, 13, limit[0], "end") if x > HALF / 2 else text(x + 5, 13, limit[0]))
+        shapes.append(text(x - 5, 13, limit_label, "end") if x > HALF / 2 else text(x + 5, 13, limit_label))
     return tag("div", svg(HALF, 52, label, *shapes), legend({words: colour for words, _, colour in parts}))
 
 
@@ -60,7 +66,7 @@ class Scale:
 
     @classmethod
     def over(cls, values: Iterable[float], shown: Callable[[float], str], is_log: bool = False) -> "Scale":
-        """With a margin on each side."""
+        """A scale that spans the values, with a margin on each side."""
         given = list(values)
         low, high = min(given), max(given)
         if is_log:
@@ -70,6 +76,7 @@ class Scale:
         return cls(low - margin, high + margin, shown)
 
     def share(self, value: float) -> float:
+        """How far along the scale a value lies, from 0 to 1."""
         at, low, high = (math.log(x) if self.is_log else x for x in (value, self.low, self.high))
         return (at - low) / (high - low)
 
@@ -77,7 +84,8 @@ class Scale:
         """A few round values."""
         if self.is_log and self.high > 5 * self.low:
             powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-            values = [digit * 10.0**power for power in powers for digit in ((1, 2, 5) if len(powers) < 5 else (1,))]
+            digits = (1, 2, 5) if len(powers) < 5 else (1,)
+            values = [digit * 10.0**power for power in powers for digit in digits]
         else:
             unit = 10.0 ** math.floor(math.log10((self.high - self.low) / 5))
             step = next(unit * digit for digit in (1, 2, 5, 10) if (self.high - self.low) / (unit * digit) <= 6)

@@ -1,9 +1,11 @@
-"""Elements in which every string is text, unless it was made here."""
+"""HTML elements. Every string in them is escaped, unless it is already `Markup`."""
 
 import html
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
+
+from markupsafe import Markup
 
 from spmdplan.errors import InputError
 from spmdplan.report.units import one_line
@@ -17,20 +19,20 @@ _HEAD = (
 )
 
 
-class Markup(str):
-    pass
-
-
 def tag(name: str, *children: object, **attributes: object) -> Markup:
     """`class_` is written class, and `text_anchor` text-anchor. A child that is None is left out."""
-    shown = (f' {key.rstrip("_").replace("_", "-")}="{_text(value)}"' for key, value in attributes.items())
-    return Markup(f"<{name}{''.join(shown)}>{''.join(_text(c) for c in children if c is not None)}</{name}>")
+    shown = "".join(f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items())
+    content = "".join(_escaped(child) for child in children if child is not None)
+    return Markup(f"<{name}{shown}>{content}</{name}>")
 
 
-def _text(value: object) -> str:
+def _escaped(value: object) -> str:
+    """Stricter than MarkupSafe's `escape`, which keeps control characters and trusts any object with `__html__`."""
     if isinstance(value, Markup):
         return value
-    return f"{value:.1f}".removesuffix(".0") if isinstance(value, float) else html.escape(one_line(str(value)))
+    if isinstance(value, float):
+        return f"{value:.1f}".removesuffix(".0")
+    return html.escape(one_line(str(value)))
 
 
 def section(title: str, *children: object) -> Markup:
@@ -53,7 +55,7 @@ def table(heading: Sequence[object], rows: Iterable[Sequence[object]], align: st
 
 
 def fragment(*children: object) -> Markup:
-    """For a notebook, which would otherwise read a name between dollar signs as mathematics."""
+    """A whole picture with its style. The classes keep a notebook from reading text between dollar signs as TeX."""
     style = Markup(files(__package__).joinpath("style.css").read_text(encoding="utf-8"))
     return tag("div", tag("style", style), *children, class_="spmdplan tex2jax_ignore mathjax_ignore")
 

@@ -1,0 +1,253 @@
+"""Everything that a plan says, as typed values.
+
+The text, the pictures, the checks and the saved file all read these attributes. Each `to_dict` gives only the printed
+form that docs/planner.md describes, and no code reads a plan back from that form.
+"""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from spmdplan.layout.axes import Axes
+from spmdplan.layout.cluster import Cluster
+from spmdplan.layout.rules import Shape, Spec
+from spmdplan.layout.strategy import Strategy
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """The model and the batch that a config asks for."""
+
+    family: str
+    preset: str | None
+    pretrained: str | None
+    sizes: Mapping[str, Any]  # by key of `[model]`; each family has keys of its own
+    overridden: tuple[str, ...]  # the sizes that differ from the preset's
+    seq_len: int
+    global_batch: int
+    mask_documents: bool
+    precision: str
+    gradient_dtype: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"sizes": copy.deepcopy(dict(self.sizes)), "overridden": list(self.overridden)}
+
+
+@dataclass(frozen=True)
+class ClusterDescription:
+    device: str
+    devices: int
+    devices_per_node: int
+    platform: str
+    edited_copy_of: str | None  # the name of our hardware file, if the user's file is a changed copy of one
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "ClusterDescription":
+        hardware = cluster.hardware
+        in_node = min(cluster.devices, hardware.devices_per_node)
+        return cls(hardware.name, cluster.devices, in_node, hardware.platform, hardware.edited_copy_of)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"device": self.device, "devices": self.devices, "devices_per_node": self.devices_per_node}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on each device."""
+
+    peak: int
+    reserve: int  # the part of the capacity that is kept free for fragmentation and the runtime
+    capacity: int
+    by_kind: Mapping[str, int]  # such as parameters and activations, which add up to the peak
+
+    def to_dict(self) -> dict[str, int]:
+        return {"peak": self.peak, "reserve": self.reserve, "capacity": self.capacity, **self.by_kind}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A strategy and its price."""
+
+    strategy: Strategy
+    fits: bool
+    step_seconds: float
+    memory: Memory
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "layout": self.strategy.to_dict(),
+            "fits": self.fits,
+            "step_seconds": self.step_seconds,
+            "memory_bytes": self.memory.to_dict(),
+        }
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A runner-up, and why it lost."""
+
+    candidate: Candidate
+    why: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.candidate.to_dict() | {"why": self.why}
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How one parameter is split."""
+
+    dimensions: tuple[str, ...]
+    spec: Spec  # of the master copy
+    compute_spec: Spec  # while the model uses the parameter
+    shape: Shape
+    padded_shape: Shape
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "dimensions": list(self.dimensions),
+            "spec": [list(axes) for axes in self.spec],
+            "compute_spec": [list(axes) for axes in self.compute_spec],
+            "shape": list(self.shape),
+            "padded_shape": list(self.padded_shape),
+        }
+
+
+@dataclass(frozen=True)
+class PlannedCollective:
+    kind: str
+    axes: Axes
+    dtype: str
+    bytes: int  # on one device: the larger of what goes in and what comes out
+    count: int  # in each step
+    why: str
+
+    @property
+    def step_bytes(self) -> int:
+        return self.bytes * self.count
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"axes": list(self.axes)}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a whole run costs."""
+
+    tokens: int
+    steps: int
+    days: float
+    device_hours: float
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class ComparedCount:
+    """A row of a comparison: the best plan for another number of devices."""
+
+    devices: int
+    best: Candidate
+    tokens_per_second_per_device: float
+    mfu: float
+    budget: Budget | None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "devices": self.devices,
+            "layout": self.best.strategy.to_dict(),
+            "fits": self.best.fits,
+            "step_seconds": self.best.step_seconds,
+            "tokens_per_second_per_device": self.tokens_per_second_per_device,
+            "mfu": self.mfu,
+            "memory_bytes": self.best.memory.to_dict(),
+            "budget": self.budget.to_dict() if self.budget else None,
+        }
+
+
+@dataclass(frozen=True)
+class RefusedCount:
+    """A row of a comparison: a number of devices on which no layout keeps the pins and divides the batch."""
+
+    devices: int
+    reason: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"devices": self.devices, "fits": False, "refused": self.reason}
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    cluster: ClusterDescription
+    parameters: int  # their count, unpadded
+
+    strategy: Strategy
+    mesh_order: Axes  # outermost first
+    crosses_network: Axes
+    pinned: tuple[str, ...]  # the keys of `[parallel]` that were given
+    pinned_rules: Mapping[str, Axes]
+    rules: Mapping[str, Axes]
+    shardings: Mapping[str, Sharding]  # by parameter
+    stages: tuple[tuple[int, ...], ...]  # the layers on each pipeline stage
+    collectives: tuple[PlannedCollective, ...]  # those that send the most come first
+
+    fits: bool
+    memory: Memory
+    step_seconds: float
+    seconds: Mapping[str, float]  # by cause: "compute", "bubble", and each mesh axis
+    tokens_per_second_per_device: float
+    unit: Literal["tokens", "rows"]  # what that rate counts
+    mfu: float
+
+    candidates: int  # how many strategies keep the pins
+    alternatives: tuple[Alternative, ...]
+
+    # These are words for people. They may change in any release, so no code decides anything from them.
+    bound: str
+    kernels: tuple[str, ...]
+    eliminated: Mapping[str, int]  # how many candidates lost by each cause
+    notes: tuple[str, ...]
+    remedies: tuple[str, ...] = ()
+
+    # The planner does not know these, so its caller adds them.
+    model: ModelDescription | None = None
+    budget: Budget | None = None
+    comparison: tuple[ComparedCount | RefusedCount, ...] = ()
+
+    @property
+    def chosen(self) -> Candidate:
+        return Candidate(self.strategy, self.fits, self.step_seconds, self.memory)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "model": self.model.to_dict() if self.model else None,
+            "cluster": self.cluster.to_dict(),
+            "parameters": self.parameters,
+            **self.chosen.to_dict(),
+            "tokens_per_second_per_device": self.tokens_per_second_per_device,
+            "unit": self.unit,
+            "mfu": self.mfu,
+            "seconds": dict(self.seconds),
+            "bound": self.bound,
+            "mesh_order": list(self.mesh_order),
+            "crosses_network": list(self.crosses_network),
+            "pinned_rules": {name: list(axes) for name, axes in self.pinned_rules.items()},
+            "pinned": list(self.pinned),
+            "rules": {name: list(axes) for name, axes in self.rules.items()},
+            "kernels": list(self.kernels),
+            "shardings": {path: sharding.to_dict() for path, sharding in self.shardings.items()},
+            "stages": [list(layers) for layers in self.stages],
+            "collectives": [collective.to_dict() for collective in self.collectives],
+            "candidates": self.candidates,
+            "alternatives": [alternative.to_dict() for alternative in self.alternatives],
+            "eliminated": dict(self.eliminated),
+            "budget": self.budget.to_dict() if self.budget else None,
+            "comparison": [row.to_dict() for row in self.comparison],
+            "notes": list(self.notes),
+            "remedies": list(self.remedies),
+        }
