@@ -13,8 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import spmdplan
-from spmdplan.errors import DoesNotFitError, HostLostError, InputError, SpmdplanError, StoppedError
-from spmdplan.report.plan import misfit_text
+from spmdplan.errors import HostLostError, InputError, SpmdplanError, StoppedError
 from spmdplan.report.units import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -77,14 +76,15 @@ def plan(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as a page with pictures.")] = None,
 ) -> None:
     """Rank layouts for any cluster, with no hardware."""
+    from spmdplan.planner.plan import require_fit  # it imports JAX, which --help does not need
+
     result = spmdplan.plan(config, _overrides(settings, removals), tokens=tokens, compare=compare)  # type: ignore[arg-type]
     if save and result.fits:
         result.save(save)
     if html:
         result.save_html(html)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
-    if not result.fits:
-        raise DoesNotFitError(misfit_text(result.to_dict()))
+    require_fit(result)
 
 
 @app.command()

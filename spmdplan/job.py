@@ -18,7 +18,7 @@ from spmdplan.errors import DoesNotFitError, InputError
 from spmdplan.layout.mesh import build_mesh
 from spmdplan.model.objective import Objective
 from spmdplan.model.tree import is_key
-from spmdplan.planner.plan import Plan, layout_of, require_fit
+from spmdplan.planner.plan import Plan, layout_of, report_of, require_fit
 from spmdplan.report.units import size
 from spmdplan.runtime.state import State
 from spmdplan.runtime.step import Program
@@ -91,7 +91,7 @@ class Job:
         """Compiles the step for the cluster, attached or not, and compares its memory and time with the plan."""
         cluster, is_named = resolve_cluster(self._cluster), named_hardware(self._cluster) and self._cluster.devices
         target = absent_target(cluster) if is_named else Target(attached_devices(self._cluster))
-        return audit_plan(self._objective, layout_of(self.plan), self.plan.to_dict(), cluster, target)
+        return audit_plan(self._objective, layout_of(self.plan), report_of(self.plan), cluster, target)
 
     def save(self, path: str | os.PathLike[str], state: State) -> None:
         """Writes a checkpoint that any layout can restore. It replaces an earlier one there, and nothing else."""
@@ -115,7 +115,7 @@ class Job:
         require_fit(self.plan)
         local = self._program.mesh.local_devices
         pool = (local[0].memory_stats() or {}).get("bytes_limit") if local else None
-        if pool and (peak := self.plan.to_dict()["memory_bytes"]["peak"]) > pool:
+        if pool and (peak := report_of(self.plan).memory.peak) > pool:
             raise DoesNotFitError(
                 f"the plan needs {size(peak)} on a device, but JAX has started with a pool of {size(pool)}; "
                 'restart with XLA_CLIENT_MEM_FRACTION=0.92, or plan for this pool with cluster.device = "auto"'

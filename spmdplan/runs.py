@@ -48,7 +48,7 @@ class Run:
         return self._params()
 
     def _repr_html_(self) -> str:
-        return str(run_html(self.metrics, self.plan.to_dict(), str(self.out)))
+        return str(run_html(self.metrics, layout_of(self.plan).strategy, str(self.out)))
 
 
 def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None = None, fresh: bool = False) -> Run:
