@@ -8,6 +8,7 @@ import harness
 
 import spmdplan
 from spmdplan.layout.axes import MESH_AXES
+from spmdplan.layout.strategy import Strategy
 from spmdplan.report.plan import layout_text
 
 SP = {"sequence_parallel": True}
@@ -29,4 +30,4 @@ def audited(device: str, case: Case) -> tuple[tuple[str, str, str], dict[str, An
     audit = spmdplan.audit(config).to_dict()
     if audit["compiler"] == "cpu":
         sys.exit(f"this needs an accelerator's compiler; standing in: {'; '.join(audit['stand_ins'])}")
-    return (preset, f"{rows} x {length}", layout_text(audit["layout"])), audit
+    return (preset, f"{rows} x {length}", layout_text(Strategy.of(**audit["layout"]))), audit

@@ -17,6 +17,7 @@ from scipy.stats import spearmanr
 
 import spmdplan
 from spmdplan.nn import LANGUAGE_MODEL_STAGES as STAGES
+from spmdplan.planner.plan import report_of
 from spmdplan.report.plan import layout_text
 from spmdplan_models.llama import Llama, LlamaSizes
 
@@ -47,13 +48,13 @@ def main(hardware: Path) -> None:
             states[index] = jax.block_until_ready(job.step(states[index], batch)[0])
             times[index].append(time.perf_counter() - start)
 
-    plans, measured = [job.plan.to_dict() for job in jobs], [statistics.median(own[1:]) for own in times]
-    predicted = [plan["step_seconds"] for plan in plans]
+    plans, measured = [report_of(job.plan) for job in jobs], [statistics.median(own[1:]) for own in times]
+    predicted = [plan.step_seconds for plan in plans]
     harness.heading("jax")
     harness.table("layout", "predicted ms", "its place", "measured ms", "its place")
     for plan, guess, truth in sorted(zip(plans, predicted, measured), key=lambda row: row[1]):
         places = sorted(predicted).index(guess) + 1, sorted(measured).index(truth) + 1
-        print(f"| {layout_text(plan['layout'])} | {guess * 1e3:.0f} | {places[0]} | {truth * 1e3:.0f} | {places[1]} |")
+        print(f"| {layout_text(plan.strategy)} | {guess * 1e3:.0f} | {places[0]} | {truth * 1e3:.0f} | {places[1]} |")
     print(f"\nrank correlation {spearmanr(predicted, measured).statistic:.2f}")
 
 

@@ -125,7 +125,7 @@ def _timed(config: Config, job: Job, jitted: Any, state: Any) -> dict[str, Any]:
         "seconds": seconds,
         "peak_bytes": (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
         "compiled_bytes": step.memory_analysis().peak_memory_in_bytes,
-        "layout": layout_text(plan["layout"]),
+        "layout": layout_text(layout_of(job.plan).strategy),
         "planned_seconds": plan["step_seconds"],
         "planned_bytes": plan["memory_bytes"]["peak"],
         "seconds_at_peak_flops": plan["mfu"] * plan["step_seconds"],

@@ -76,4 +76,4 @@ def test_it_has_one_all_reduce_forward_and_one_backward_in_the_compute_dtype(opt
 
     for function, count in ((forward, 1), (jax.value_and_grad(forward, (0, 1)), 2)):
         collectives = compile_and_read(jax.jit(function).lower(model, x), mesh).collectives
-        assert [(c["kind"], c["dtype"], c["bytes"]) for c in collectives] == [("all-reduce", dtype, x.nbytes)] * count
+        assert [(c.kind, c.dtype, c.bytes) for c in collectives] == [("all-reduce", dtype, x.nbytes)] * count

@@ -8,8 +8,8 @@ import pytest
 from flax import linen, nnx
 
 import spmdplan
-from spmdplan.checks.audit import traffic
 from support import stock
+from support.layouts import printed_traffic
 from support.tiny import Tiny, config, pinned
 
 pytestmark = pytest.mark.every_jax
@@ -92,7 +92,7 @@ def test_names_and_partial_sums_are_followed_through(wrapper):
     job = job_of(stock.Case(init, loss, stock.RNG.normal(size=(8, 3, 4)).astype("f4")), tp=2)
     assert tp_dimensions(job) == {"gate": 1, "up": 1, "down": 0}
     assert job.verify()
-    planned, compiled = (traffic(own.to_dict()["collectives"]).total() for own in (job.plan, job.audit()))
+    planned, compiled = (printed_traffic(own.to_dict()["collectives"]).total() for own in (job.plan, job.audit()))
     assert planned == pytest.approx(compiled, abs=64)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import cache
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,13 @@ def recorded(job, state, gradients):
 
 
 def compiled_step(job):
-    return compile_and_read(job._program.lowered(), job._program.mesh)
+    """Its collectives come in their printed form, as those of `plan.to_dict()` do."""
+    compiled = compile_and_read(job._program.lowered(), job._program.mesh)
+    return compiled._replace(collectives=[collective.to_dict() for collective in compiled.collectives])
+
+
+def printed_traffic(collectives):
+    return traffic(SimpleNamespace(**c, step_bytes=c["bytes"] * c["count"]) for c in collectives)
 
 
 @cache
@@ -84,6 +91,6 @@ def check_layout(tiny, priced_roughly=False, device="cpu", **pins):
 
 def assert_planned(plan, collectives):
     """The plan sums the scalars of the loss and the norm in one line, where XLA has one for each leaf."""
-    planned, compiled = traffic(plan["collectives"]), traffic(collectives)
+    planned, compiled = printed_traffic(plan["collectives"]), printed_traffic(collectives)
     for key in planned.keys() | compiled.keys():
         assert planned[key] == pytest.approx(compiled[key], rel=0.02, abs=256), key
