@@ -1,4 +1,6 @@
 import json
+import linecache
+import math
 import os
 import subprocess
 import sys
@@ -16,18 +18,24 @@ import spmdplan
 from spmdplan.checks.audit import compile_and_read, over_plan
 from spmdplan.checks.targets import _is_installed
 from spmdplan.ops.modes import Sharded, current_mode
-from support.tiny import ROOT, config, hardware_file
+from support.tiny import AXES, PLAIN, ROOT, config, hardware_file
 
 pytestmark = pytest.mark.every_jax
 
 TABLES = config(model={"layers": 1}, cluster={"devices": 4}, parallel={"fsdp": 2, "tp": 2, "sequence_parallel": False})
 
 
-def test_a_sound_layout_passes_with_each_collective_traced_to_a_line():
+def line_at(source):
+    file, _, number = source.rpartition(":")
+    return linecache.getline(file, int(number))
+
+
+def test_a_sound_layout_passes_with_each_large_collective_traced_to_a_line():
     audit = spmdplan.audit(TABLES).to_dict()
     assert (audit["ok"], audit["compiler"], audit["unplanned"], audit["stand_ins"]) == (True, "cpu", [], [])
     assert audit["collective_bytes"]["planned"] == pytest.approx(audit["collective_bytes"]["compiled"], rel=0.01)
     assert any("nn/linear.py:" in collective["source"] for collective in audit["collectives"])
+    assert all(line_at(collective["source"]) for collective in audit["collectives"] if collective["bytes"] > 256)
     assert (audit["seconds"], audit["causes"]) == (None, None)
 
 
@@ -68,8 +76,39 @@ def test_a_planted_bad_sharding_fails_and_is_traced_to_its_line(monkeypatch):
     monkeypatch.setattr(spmdplan.nn, "combine", gathering)
     audit = spmdplan.audit(TABLES)
     assert not audit.ok
-    assert {collective["kind"] for collective in audit.to_dict()["unplanned"]} == {"all-gather"}
-    assert "pass their plan" in str(audit)
+    unplanned = audit.to_dict()["unplanned"]
+    assert {collective["kind"] for collective in unplanned} == {"all-gather"}
+    [source] = {collective["source"] for collective in unplanned if collective["source"].startswith(__file__)}
+    assert "with_sharding_constraint" in line_at(source)
+    assert source in str(audit).partition("pass their plan")[2]
+
+
+MOSTLY_ACTIVATIONS = config(
+    model={"layers": 16, "hidden": 128, "heads": 2, "ffn": 512}, data={"seq_len": 64}, train={"global_batch": 64}
+)
+MOSTLY_STATE = config(model={"layers": 8, "hidden": 512, "ffn": 2048, "vocab": 512})
+
+
+@pytest.mark.parametrize(
+    ("tables", "pins", "margin"),
+    [
+        (MOSTLY_ACTIVATIONS, {"fsdp": 4}, 0.05),
+        (MOSTLY_ACTIVATIONS, {"pp": 2, "microbatches": 4}, 0.05),
+        (MOSTLY_STATE, {"dp": 2, "tp": 2, "zero": 1, "microbatches": 2}, 0.15),
+        (MOSTLY_STATE, {"fsdp": 2, "remat": "full"}, 0.15),
+    ],
+    ids=["fsdp", "pipeline", "zero and tp", "remat"],
+)
+def test_the_planned_peak_is_near_the_compiled_one(tables, pins, margin):
+    """The margins are what the CPU's compiler allows. Under JAX 0.10.2, each model was compiled in five layouts.
+
+    Where saved activations are most of the peak, the plan was off by -0.5% to +2.0%. Elsewhere it was off by -12% to
+    +7%: that compiler's peak is often five times the parameters, where the weights, their gradients and two moments
+    are four.
+    """
+    cluster = {"device": "cpu", "devices": math.prod(pins.get(axis, 1) for axis in AXES)}
+    memory = spmdplan.audit(tables | {"cluster": cluster, "parallel": PLAIN | pins}).to_dict()["memory_bytes"]
+    assert memory["planned"] == pytest.approx(memory["compiled"], rel=margin)
 
 
 def test_permutes_are_foreseen_only_in_place_of_a_planned_gather_or_scatter():

@@ -8,6 +8,7 @@ import spmdplan
 from spmdplan.checks.shrink import shrink
 from spmdplan.checks.verify import gradient_errors
 from spmdplan.config.load import load
+from spmdplan.layout.strategy import Strategy
 from spmdplan.ops.modes import current_mode
 from spmdplan.planner.plan import layout_of
 from spmdplan.runtime.replicas import Replicas
@@ -53,7 +54,7 @@ def test_a_large_run_is_shrunk_with_every_axis_kept_and_says_how():
     assert all(result["layout"][axis] > 1 for axis in ("dp", "fsdp", "tp", "pp"))
     assert "model.hidden from 8192 to 64" in result["shrunk"]
     assert "parallel.fsdp from 4 to 2" in result["shrunk"]
-    assert len(jax.devices()) == 32
+    assert Strategy.of(**result["layout"]).devices == 32
 
 
 def test_a_shrunk_size_keeps_its_remainder_by_every_axis_that_a_rule_can_give_it():

@@ -1,16 +1,27 @@
 import pytest
 
 import spmdplan
-from support.tiny import preset
+from support.tiny import config, preset
 
 
-def test_the_plan_says_what_bounds_it_why_others_lost_and_counts_every_candidate():
+def test_the_plan_says_what_bounds_it_and_why_others_lost():
     plan = spmdplan.plan(preset("llama-3.1-8b", 16, 16, cluster={"network_gbit": 2}))
     document = plan.to_dict()
     assert document["bound"].startswith("The step is bound by waiting on") and "across the network" in document["bound"]
-    assert sum(document["eliminated"].values()) == document["candidates"] - 1
     assert {"memory", "tp", "dp and fsdp"} <= document["eliminated"].keys()
     assert all(other["why"] in str(plan) for other in document["alternatives"])
+
+
+def test_every_candidate_is_counted_and_all_but_the_winner_lose_to_some_cause():
+    """Two devices and four rows, counted by hand. A device's rows can be cut into any count that divides them."""
+    pins = {"cp": 1, "pp": 1}
+    document = spmdplan.plan(config(cluster={"devices": 2}, train={"global_batch": 4}, parallel=pins)).to_dict()
+    dp = 2 + 3  # ZeRO 0 or 1 with one microbatch, and ZeRO 2 as well with two
+    fsdp = 2  # one microbatch or two
+    tp = 3 * 2  # one, two or four microbatches, with or without sequence parallelism
+    remat_policies = 3
+    assert document["candidates"] == (dp + fsdp + tp) * remat_policies == 39
+    assert sum(document["eliminated"].values()) == 38
 
 
 def test_a_runner_up_that_recomputes_is_said_to():
