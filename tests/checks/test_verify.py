@@ -11,7 +11,7 @@ from spmdplan.config.load import load
 from spmdplan.layout.strategy import Strategy
 from spmdplan.ops.modes import current_mode
 from spmdplan.planner.plan import layout_of
-from spmdplan.runtime.replicas import Replicas
+from spmdplan.runtime.gradients import GradientSums
 from support.tiny import Tiny, config, pinned, preset
 
 TABLES = config(model={"family": "gpt", "layers": 1}, cluster={"devices": 4}, parallel={"dp": 2, "tp": 2})
@@ -26,8 +26,8 @@ def test_a_sound_layout_passes_in_float32_whatever_the_precision():
 
 @pytest.mark.parametrize(("factor", "error"), [(1.001, 1e-3), (np.nan, np.inf)])
 def test_a_wrong_scale_on_one_small_leaf_fails_though_the_loss_is_right(factor, error, monkeypatch):
-    total, leaf = Replicas.total, "layers.mlp.down_bias"
-    monkeypatch.setattr(Replicas, "total", lambda self, sums: total(self, sums | {leaf: sums[leaf] * factor}))
+    finish, leaf = GradientSums.finish, "layers.mlp.down_bias"
+    monkeypatch.setattr(GradientSums, "finish", lambda self, sums: finish(self, sums | {leaf: sums[leaf] * factor}))
     result = spmdplan.verify(TABLES)
     assert not result.ok
     assert result.worst_gradient_error == pytest.approx(error, rel=0.01)
