@@ -17,6 +17,7 @@ from spmdplan.runtime.layers import PASSES
 MOST_OPS = 20
 _LEAST_DRAWN = 0.002  # of a picture's time
 _PACKAGE = Path(__file__).parents[1]
+_CALLED_BY_MODELS = (str(_PACKAGE / "nn"), str(_PACKAGE / "ops"))
 
 
 class Span(NamedTuple):
@@ -193,7 +194,7 @@ def _name(span: Span) -> str:
 def _source(module: Module, op: Instruction) -> str:
     """The model's own line if the op has one, and otherwise the line of spmdplan that made it."""
     places = [place for place in module.stack(op) if not place.startswith(LIBRARIES)]
-    caller = next((place for place in places if not place.startswith(str(_PACKAGE / "nn"))), "")
+    caller = next((place for place in places if not place.startswith(_CALLED_BY_MODELS)), "")
     is_model = caller and not Path(caller).is_relative_to(_PACKAGE)
     return caller if is_model else next(iter(places), "")
 

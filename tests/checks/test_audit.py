@@ -34,7 +34,7 @@ def test_a_sound_layout_passes_with_each_large_collective_traced_to_a_line():
     audit = spmdplan.audit(TABLES).to_dict()
     assert (audit["ok"], audit["compiler"], audit["unplanned"], audit["stand_ins"]) == (True, "cpu", [], [])
     assert audit["collective_bytes"]["planned"] == pytest.approx(audit["collective_bytes"]["compiled"], rel=0.01)
-    assert any("nn/linear.py:" in collective["source"] for collective in audit["collectives"])
+    assert any("/spmdplan/ops/" in collective["source"] for collective in audit["collectives"])
     assert all(line_at(collective["source"]) for collective in audit["collectives"] if collective["bytes"] > 256)
     assert (audit["seconds"], audit["causes"]) == (None, None)
 
