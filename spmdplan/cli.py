@@ -18,8 +18,7 @@ import typer
 from typer.core import TyperGroup
 
 import spmdplan
-from spmdplan.errors import DoesNotFitError, HostLostError, InputError, SpmdplanError, StoppedError
-from spmdplan.report.plan import misfit_text
+from spmdplan.errors import HostLostError, InputError, SpmdplanError, StoppedError
 from spmdplan.report.units import one_line, printable
 
 _UsageError: Any = typer.BadParameter.__base__  # Click's, which newer releases of Typer keep in a private copy
@@ -115,14 +114,15 @@ def plan(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the plan as a page with pictures.")] = None,
 ) -> None:
     """Rank layouts for any cluster, with no hardware."""
+    from spmdplan.planner.plan import require_fit  # it imports JAX, which --help does not need
+
     result = spmdplan.plan(config, _overrides(settings, removals), tokens=tokens, compare=compare)  # type: ignore[arg-type]
     if save and result.fits:
         result.save(save)
     if html:
         result.save_html(html)
     print(json.dumps(result.to_dict(), indent=2) if as_json else result)
-    if not result.fits:
-        raise DoesNotFitError(misfit_text(result.to_dict()))
+    require_fit(result)
 
 
 @app.command()

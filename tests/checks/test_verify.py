@@ -8,9 +8,10 @@ import spmdplan
 from spmdplan.checks.shrink import shrink
 from spmdplan.checks.verify import gradient_errors
 from spmdplan.config.load import load
+from spmdplan.layout.strategy import Strategy
 from spmdplan.ops.modes import current_mode
 from spmdplan.planner.plan import layout_of
-from spmdplan.runtime.replicas import Replicas
+from spmdplan.runtime.gradients import GradientSums
 from support.tiny import Tiny, config, pinned, preset
 
 TABLES = config(model={"family": "gpt", "layers": 1}, cluster={"devices": 4}, parallel={"dp": 2, "tp": 2})
@@ -25,8 +26,8 @@ def test_a_sound_layout_passes_in_float32_whatever_the_precision():
 
 @pytest.mark.parametrize(("factor", "error"), [(1.001, 1e-3), (np.nan, np.inf)])
 def test_a_wrong_scale_on_one_small_leaf_fails_though_the_loss_is_right(factor, error, monkeypatch):
-    total, leaf = Replicas.total, "layers.mlp.down_bias"
-    monkeypatch.setattr(Replicas, "total", lambda self, sums: total(self, sums | {leaf: sums[leaf] * factor}))
+    finish, leaf = GradientSums.finish, "layers.mlp.down_bias"
+    monkeypatch.setattr(GradientSums, "finish", lambda self, sums: finish(self, sums | {leaf: sums[leaf] * factor}))
     result = spmdplan.verify(TABLES)
     assert not result.ok
     assert result.worst_gradient_error == pytest.approx(error, rel=0.01)
@@ -53,7 +54,7 @@ def test_a_large_run_is_shrunk_with_every_axis_kept_and_says_how():
     assert all(result["layout"][axis] > 1 for axis in ("dp", "fsdp", "tp", "pp"))
     assert "model.hidden from 8192 to 64" in result["shrunk"]
     assert "parallel.fsdp from 4 to 2" in result["shrunk"]
-    assert len(jax.devices()) == 32
+    assert Strategy.of(**result["layout"]).devices == 32
 
 
 def test_a_shrunk_size_keeps_its_remainder_by_every_axis_that_a_rule_can_give_it():
