@@ -25,7 +25,7 @@ from spmdplan.model.stages import Stages
 from spmdplan.planner.plan import Plan, layout_of, make_plan, report_of, trace, with_report
 from spmdplan.planner.saved import SavedPlan
 from spmdplan.planner.sizing import budget, compared
-from spmdplan.report.plan_report import ClusterDescription, ModelDescription
+from spmdplan.report.plan_report import ClusterDescription
 from spmdplan.training import recipe
 
 Overrides = Mapping[str, Any] | None
@@ -126,7 +126,7 @@ def job_of(
     cluster = cluster or resolve_cluster(config.cluster)
     precision = precision or recipe.precision_of(config, cluster.hardware.platform)
     arguments = recipe.objective_of(config, precision)
-    model = _model_description(config, precision)
+    model = recipe.description_of(config, precision)
     if saved:
         saved.require_subject(model, ClusterDescription.of(cluster))
     objective = Objective(**arguments)
@@ -137,9 +137,3 @@ def job_of(
         saved.require_parameters(report)
         report = replace(report, notes=(*saved.placement_notes(report), *report.notes))
     return Job(objective, config.cluster, with_report(planned, report), arguments["batch"])
-
-
-def _model_description(config: Config, precision: str) -> ModelDescription:
-    entries = recipe.description_of(config, precision)
-    overridden = tuple(entries.pop("overridden"))
-    return ModelDescription(**entries, overridden=overridden)

@@ -17,7 +17,7 @@ from spmdplan.data.origin import Origin
 from spmdplan.data.stream import Stream
 from spmdplan.data.tokenizer import BYTES, open_tokenizer
 from spmdplan.errors import InputError
-from spmdplan.planner.plan import Plan, layout_of, require_fit
+from spmdplan.planner.plan import Plan, layout_of, report_of, require_fit
 from spmdplan.planner.saved import SavedPlan
 from spmdplan.report.audit import dropped_options
 from spmdplan.report.html.run import run_html
@@ -64,7 +64,7 @@ def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None 
             _show(job.plan)
         require_fit(job.plan)
         trainer = hosts.patiently(
-            lambda: Trainer(loaded, job._objective, layout_of(job.plan), job.plan.to_dict(), fresh)
+            lambda: Trainer(loaded, job._objective, layout_of(job.plan), report_of(job.plan), fresh)
         )
         trainer.require_same_on_all_hosts()
         folder, steps = trainer.folder, loaded.train.steps or 0

@@ -28,6 +28,11 @@ class Placement:
     trained: bool
     is_transposed: bool = False  # whether the compiler keeps a reordered copy of the whole stack to gather from
 
+    @property
+    def first_own_dimension(self) -> int:
+        """Where the dimensions of one layer start, or those of the whole parameter if it is in no stack."""
+        return 1 if self.stacked else 0
+
     def arranged_shape(self, strategy: Strategy) -> Shape:
         """Its shape in the step. Interleaving reorders a stack by stage, which takes the empty places along."""
         if not self.stacked or strategy.chunks == 1:

@@ -20,12 +20,14 @@ from spmdplan.layout.rules import padded_shape
 from spmdplan.layout.schedule import IDLE, Schedule
 from spmdplan.layout.strategy import Strategy
 from spmdplan.model.objective import Objective
+from spmdplan.model.stacks import StackOfArrays
 from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.cost.timing import Links
 from spmdplan.planner.explain.notes import notes
 from spmdplan.planner.explain.reasons import what_bounds, why_it_lost
 from spmdplan.planner.explain.remedies import remedies
 from spmdplan.planner.explain.survey import MOST_CANDIDATES, LazySurvey, timeline
+from spmdplan.planner.layouts import layout_for
 from spmdplan.planner.saved import save
 from spmdplan.planner.search.ranking import Ranking, Search
 from spmdplan.planner.search.space import Space
@@ -117,11 +119,11 @@ def make_plan(
     while True:  # if the winner's cut of the batch fails its check, the next space leaves that cut out
         space = Space(graph, cluster.devices, pins)
         ranking = Search(pricer, space).ranking()
-        if pricer.try_cut(ranking.best.strategy):
+        if pricer.parts.try_cut(ranking.best.strategy):
             break
 
     best = ranking.best
-    layout = pricer.layout(best)
+    layout = layout_for(pricer, best)
     report = _report(pricer, pins, ranking, layout)
     if with_remedies and not best.fits:
         report = replace(report, remedies=tuple(remedies(pricer, pins, best)))
@@ -153,7 +155,7 @@ def _report(pricer: Pricer, pins: Pins, ranking: Ranking, layout: Layout) -> Pla
         pinned_rules=dict(pins.rules),
         rules=dict(layout.rules.pairs),
         shardings={path: _sharding(place, best.strategy) for path, place in layout.places.items()},
-        stages=tuple(map(tuple, _stages(best.strategy, sum(s.layers for s in objective.stacks)))),
+        stages=_stages(best.strategy, objective.stacks),
         collectives=_collectives(pricer, best.strategy),
         fits=best.fits,
         memory=_memory(best),
@@ -198,8 +200,14 @@ def _sharding(place: Placement, strategy: Strategy) -> Sharding:
     )
 
 
-def _stages(strategy: Strategy, layers: int) -> list[list[int]]:
-    """The layers that each stage holds, counted from 0."""
-    if not layers:
-        return []
-    return [[int(layer) for layer in own.flat if layer != IDLE] for own in Schedule.of(strategy).layer_table(layers)]
+def _stages(strategy: Strategy, stacks: Sequence[StackOfArrays]) -> tuple[tuple[int, ...], ...]:
+    """The blocks that each stage holds, counted from 0 through all the stacks."""
+    stages: list[list[int]] = [[] for _ in range(strategy.pp if stacks else 0)]
+    blocks_before = 0
+    for stack in stacks:
+        period = len(stack.stack.pattern)
+        for held, places in zip(stages, Schedule.of(strategy).layer_table(stack.layers)):
+            repeats = places[places != IDLE].tolist()
+            held += [blocks_before + repeat * period + position for repeat in repeats for position in range(period)]
+        blocks_before += stack.layers * period
+    return tuple(map(tuple, stages))

@@ -26,7 +26,7 @@ class GradientSums:
         for path, route in self._routes.items():
             shape = list(route.place.arranged_shape(self._layout.strategy))
             if last := route.last_sum:
-                shape.insert(_own_start(route), ways(last.axes, self._mode.mesh.shape))
+                shape.insert(route.place.first_own_dimension, ways(last.axes, self._mode.mesh.shape))
             sums[path] = self._mode.pin(jnp.zeros(shape, jnp.float32), self.spec(path))
         return sums
 
@@ -34,14 +34,14 @@ class GradientSums:
         """That of a weight's total."""
         route = self._routes[path]
         if last := route.last_sum:
-            at = _own_start(route)
+            at = route.place.first_own_dimension
             return (*last.source[:at], last.axes, *last.source[at:])
         return route.place.stored
 
     def reduced(self, path: str, gradient: jax.Array, stack: Spec) -> jax.Array:
         """One use's gradient, as `[*stack, replicas, *weight]`, summed as far as it must be to join its total."""
         route, replicas = self._routes[path], self._replicas.axes
-        own = slice(_own_start(route), None)
+        own = slice(route.place.first_own_dimension, None)
 
         def pinned(x: jax.Array, spec: Spec) -> jax.Array:
             return self._mode.pin(x, (*stack, replicas, *spec[own]) if replicas else (*stack, *spec[own]))
@@ -63,7 +63,7 @@ class GradientSums:
             if route := self._routes.get(path):
                 if route.place.stacked and self._replicas.axes:
                     gradient = gradient.swapaxes(0, 1)
-                added[path] += self.reduced(path, gradient, route.place.held[: _own_start(route)])
+                added[path] += self.reduced(path, gradient, route.place.held[: route.place.first_own_dimension])
         return added
 
     def finish(self, sums: Weights) -> Weights:
@@ -71,7 +71,7 @@ class GradientSums:
 
         def finished(x: jax.Array, route: Route) -> jax.Array:
             if last := route.last_sum:
-                at = _own_start(route)
+                at = route.place.first_own_dimension
                 x = self._summed(x, last, last.source[:at], last.axes, slice(at, None))
             return self._mode.pin(x, route.place.stored)
 
@@ -104,8 +104,3 @@ class GradientSums:
         x = mode.pad(x, given, padded_shape(x.shape, (*stack, replicas, *after), mode.mesh.shape))
         [total] = mode.per_device(local, [(x, given)], [spec])
         return mode.unpad(total, shape, spec).astype(jnp.float32)
-
-
-def _own_start(route: Route) -> int:
-    """Where one layer's dimensions start."""
-    return 1 if route.place.stacked else 0

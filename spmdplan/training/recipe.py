@@ -15,6 +15,7 @@ from spmdplan.config.schema import Optimizer
 from spmdplan.data.batches import positions_in_documents
 from spmdplan.layout.axes import LAYERS
 from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES
+from spmdplan.report.plan_report import ModelDescription
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
@@ -50,21 +51,20 @@ def trial_batch(config: Config) -> dict[str, np.ndarray]:
     return {"inputs": inputs, "targets": targets} | ({"positions": positions} if config.data.mask_documents else {})
 
 
-def description_of(config: Config, precision: str) -> dict[str, Any]:
-    """The `model` entry of a plan's document."""
+def description_of(config: Config, precision: str) -> ModelDescription:
     model = config.model
-    return {
-        "family": model.family,
-        "preset": model.preset,
-        "pretrained": model.pretrained,
-        "sizes": asdict(model.sizes),
-        "overridden": list(model.overridden),
-        "seq_len": config.data.seq_len,
-        "global_batch": config.train.global_batch,
-        "mask_documents": config.data.mask_documents,
-        "precision": precision,
-        "gradient_dtype": config.train.gradient_dtype,
-    }
+    return ModelDescription(
+        family=model.family,
+        preset=model.preset,
+        pretrained=model.pretrained,
+        sizes=asdict(model.sizes),
+        overridden=tuple(model.overridden),
+        seq_len=config.data.seq_len,
+        global_batch=config.train.global_batch,
+        mask_documents=config.data.mask_documents,
+        precision=precision,
+        gradient_dtype=config.train.gradient_dtype,
+    )
 
 
 def schedule_of(table: Optimizer, steps: int, xp: Any = jnp) -> Callable[[Any], Any]:

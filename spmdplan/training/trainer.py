@@ -1,6 +1,6 @@
 """One start of a run, from its folder as it is found to its last step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -12,6 +12,7 @@ import numpy as np
 from spmdplan.config.load import Config
 from spmdplan.layout.layout import Layout
 from spmdplan.model.objective import Objective
+from spmdplan.report.plan_report import PlanReport
 from spmdplan.report.progress import progress
 from spmdplan.runtime import hosts
 from spmdplan.runtime.cache import use_compilation_cache
@@ -34,9 +35,7 @@ from spmdplan.training.signals import stop_requests
 class Trainer:
     """The constructor opens and checks all that the run reads. Only `run` writes to the run's folder."""
 
-    def __init__(
-        self, config: Config, objective: Objective, layout: Layout, plan: Mapping[str, Any], is_fresh: bool
-    ) -> None:
+    def __init__(self, config: Config, objective: Objective, layout: Layout, plan: PlanReport, is_fresh: bool) -> None:
         assert config.train.steps is not None
         self._config, self._steps, self._plan = config, config.train.steps, plan
         self.folder, self._is_fresh = Folder(config.out), is_fresh
@@ -66,8 +65,9 @@ class Trainer:
 
     def require_same_on_all_hosts(self) -> None:
         train = self._config.train.model_dump(exclude={"out", "tensorboard"})
-        layout = {f"parallel.{key}": value for key, value in self._plan["layout"].items()}
-        layout |= {"the mesh order": self._plan["mesh_order"], "the shardings": self._plan["shardings"]}
+        layout = {f"parallel.{key}": value for key, value in self._plan.strategy.to_dict().items()}
+        shardings = {path: sharding.to_dict() for path, sharding in self._plan.shardings.items()}
+        layout |= {"the mesh order": list(self._plan.mesh_order), "the shardings": shardings}
         hosts.require_same(self._identity | {f"train.{key}": value for key, value in train.items()} | layout)
 
     def earlier(self) -> Reader | None:
@@ -87,7 +87,7 @@ class Trainer:
         with ExitStack() as stack:
             poll = stack.enter_context(stop_requests())
             state = Portable(program).state(earlier) if earlier else self._first_state(program)
-            hosts.on_first(lambda: folder.begin(done, self._plan, config.text(), self._tokenizer))
+            hosts.on_first(lambda: folder.begin(done, self._plan.to_dict(), config.text(), self._tokenizer))
             if table.jit:
                 program.compile()
 

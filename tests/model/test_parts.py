@@ -99,6 +99,12 @@ def test_verify_compares_its_aux_and_its_state_under_context_parallelism():
     assert (list(result["state_errors"]), len(result["aux_errors"])) == (["router.bias"], 3)
 
 
+def test_its_plan_lists_the_blocks_of_each_stage_and_the_state():
+    plan = job_of(pp=2, microbatches=2).plan.to_dict()
+    assert plan["stages"] == [[0, 2, 3, 4, 5], [1, 6, 7]]
+    assert "updated by their blocks and not by the optimizer: router.bias" in plan["notes"]
+
+
 def with_router(apply=mixed.route, update=mixed.balance):
     return replace(PARTS, stacks=(Stack((Block(lambda model: model.router, apply, update),)),))
 

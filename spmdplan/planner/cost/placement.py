@@ -8,6 +8,7 @@ from spmdplan.layout.route import Placement
 from spmdplan.layout.rules import Rules, Shape, Spec, ceil_div, local_shape, ways
 from spmdplan.layout.strategy import Strategy
 
+UNNAMED = "unit"  # stands for a dimension of size 1 that the model gave no name
 _EFFICIENT_RUN = 128  # a piece at least this long fills an accelerator's vector lanes
 
 
@@ -15,7 +16,7 @@ def dimensions_of(graph: Graph, path: str) -> tuple[str, ...]:
     """A parameter's logical names, with those of size 1, which completion leaves out."""
     declared = graph.objective.names.get(path, (LAYERS,) if path in graph.objective.stacked else ())
     names = graph.parameters[path].names
-    return tuple(name or (declared[i] if i < len(declared) else None) or "unit" for i, name in enumerate(names))
+    return tuple(name or (declared[i] if i < len(declared) else None) or UNNAMED for i, name in enumerate(names))
 
 
 def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], strategy: Strategy) -> Placement:

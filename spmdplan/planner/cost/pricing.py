@@ -8,18 +8,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from spmdplan.graph.linearity import nonlinearity
 from spmdplan.graph.ops import Segment
 from spmdplan.graph.optimizer import optimizer_state
 from spmdplan.graph.trace import Graph
-from spmdplan.layout.axes import AXIS_NAMES, BATCH, COPY_AXES, DATA_AXES, MESH_AXES, MESH_ORDERS, ROW_AXES, Axes
+from spmdplan.layout.axes import AXIS_NAMES, BATCH, MESH_AXES, MESH_ORDERS, ROW_AXES, Axes
 from spmdplan.layout.cluster import Cluster
-from spmdplan.layout.layout import Layout, Pace
 from spmdplan.layout.route import routing_key
-from spmdplan.layout.rules import AxisSizes, Rules, ways, wire_spec
+from spmdplan.layout.rules import AxisSizes, Rules, wire_spec
 from spmdplan.layout.schedule import Schedule
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost import timing
+from spmdplan.planner.cost.batch_parts import BatchParts
 from spmdplan.planner.cost.collectives import ROW_PARTS, Collective, Derivation, Piece, likeness
 from spmdplan.planner.cost.flow import Flow
 from spmdplan.planner.cost.rules import RuleBook
@@ -83,6 +82,7 @@ class Pricer:
     ) -> None:
         self.graph, self.cluster, self._mesh_orders = graph, cluster, mesh_orders
         self.book = RuleBook(graph, pinned_rules)
+        self.parts = BatchParts(graph, cluster.hardware.orders_collectives)
         self._optimizer = optimizer_state(graph.objective)
         self._depths = [stack.layers for stack in graph.objective.stacks]
         self._flows: dict[Segment, Flow] = {}
@@ -102,34 +102,6 @@ class Pricer:
         other._links, other._states, other._run_seconds = {}, {}, {}
         return other
 
-    def layout(self, price: Price) -> Layout:
-        graph, strategy = self.graph, price.strategy
-        refusal = graph.cuts.refusal(BATCH, strategy.microbatches)
-        return Layout(
-            strategy=strategy,
-            mesh_order=price.mesh_order,
-            rules=self.book.rules(strategy),
-            routes=self._state(strategy).routes,
-            replica_axes=self.replica_axes(strategy),
-            gradient_dtype=graph.objective.gradient_dtype.name,
-            pace=self._pace(price),
-            block_parts=self.block_parts(strategy),
-            batch_dimensions=tuple(tensor.names for tensor in graph.batch),
-            stream_dimensions=tuple(leaf.names for leaf in graph.stream),
-            entry_reads=tuple(graph.entry.weights) if graph.entry else (),
-            exit_reads=tuple(graph.exit.weights),
-            exit_gives_aux=bool(graph.exit.aux),
-            blocks_give_aux=any(layer.aux for layer in graph.layers()),
-            attention_kernels=frozenset(own.kernel for own in graph.attentions.values()),
-            masks_documents=all(own.masks_documents for own in graph.attentions.values()),
-            narrow_dtypes=graph.narrow_dtypes,
-            groups_convolutions=any(op.whole for op in graph.convolutions),
-            has_linear_backward=not any(map(nonlinearity, graph.segments)),
-            block_reads=graph.block_reads,
-            caveat=refusal and f"the pinned microbatches may change the result: {refusal}",
-            compiler_options=self.cluster.hardware.compiler_options,
-        )
-
     @cached_property
     def model_flops(self) -> float:
         """Of a step with nothing split, padded or recomputed: the backward pass counts as two forward ones."""
@@ -147,11 +119,11 @@ class Pricer:
     @cached_property
     def whole_state_bytes(self) -> dict[str, int]:
         """The parameters, their moments and their gradients, unsplit."""
-        return {kind: size for kind, size in self._state(Strategy()).memory_bytes.items() if kind != "weight_copies"}
+        return {kind: size for kind, size in self.state(Strategy()).memory_bytes.items() if kind != "weight_copies"}
 
     def price(self, strategy: Strategy) -> Price:
         """Under the order of the mesh in which it is fastest."""
-        uses, state = self._uses(strategy), self._state(strategy)
+        uses, state = self._uses(strategy), self.state(strategy)
         options = {links.order: self._seconds(strategy, uses, state, links) for links in self._mesh(strategy)[0]}
         order = min(options, key=lambda order: sum(options[order].values()))
         needs = [use.working_bytes + max(0, state.gathered_bytes(use.segment) - use.price.freed_bytes) for use in uses]
@@ -197,7 +169,7 @@ class Pricer:
 
     def collectives(self, strategy: Strategy) -> list[Collective]:
         """All that a step runs, with equal ones counted together."""
-        uses, state = self._uses(strategy), self._state(strategy)
+        uses, state = self._uses(strategy), self.state(strategy)
         found = [*self._wire_traffic(strategy), *state.step_traffic]
         for use in uses:
             each_run = *_activation_traffic(strategy, use.price), *state.traffic(use.segment, use.price.gradients)
@@ -259,8 +231,8 @@ class Pricer:
             self._formulas[key] = Formula(Derivation(self._flows[segment], rules, sizes))
         return self._formulas[key].price(sizes, self.cluster)
 
-    def _state(self, strategy: Strategy) -> StatePrice:
-        replica_axes = self.replica_axes(strategy)
+    def state(self, strategy: Strategy) -> StatePrice:
+        replica_axes = self.parts.replica_axes(strategy)
         schedule = Schedule.of(strategy)
         places = tuple([schedule.layers_per_chunk(layers) * strategy.chunks for layers in self._depths])
         key = (
@@ -289,49 +261,6 @@ class Pricer:
                     options.append(links)
             self._links[key] = options, timing.BestLinks(options)
         return self._links[key]
-
-    def replica_axes(self, strategy: Strategy) -> Axes:
-        """Replicas split rows, so they are used only where the trace shows that this changes nothing.
-
-        Their `vmap` would turn a convolution into a grouped one, for which the partitioner gathers the rows.
-        """
-        is_staged = self.graph.objective.is_staged
-        copying = tuple(axis for axis in strategy.active(ROW_AXES) if axis in COPY_AXES)
-        rows: Axes = ()
-        parts = ways(copying, strategy.sizes) * strategy.microbatches
-        if (is_staged or strategy.microbatches > 1) and self._may_cut(parts if copying else 1):
-            has_more = is_staged and copying != strategy.active(ROW_AXES)
-            rows = ROW_AXES if has_more and self._may_cut(strategy.row_ways * strategy.microbatches) else copying
-        return strategy.active(axis for axis in DATA_AXES if axis in rows or axis not in ROW_AXES)
-
-    def _may_cut(self, parts: int) -> bool:
-        return not self.graph.convolutions and not self.graph.cuts.refusal(BATCH, parts)
-
-    def block_parts(self, strategy: Strategy) -> int:
-        """Under tp a block runs on two halves of a device's rows, if it has an even number and the model allows it."""
-        parts = 2 * strategy.row_ways * strategy.microbatches
-        stream, rows = self.graph.stream, self.graph.objective.rows
-        is_wanted = self.cluster.hardware.orders_collectives and strategy.tp > 1
-        is_by_row = bool(stream) and all(leaf.shape[0] == rows for leaf in stream)
-        return 2 if is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts) else 1
-
-    def try_cut(self, strategy: Strategy) -> bool:
-        """`Cuts.try_cut`, for the parts of the batch that the strategy runs apart."""
-        replicas = ways((axis for axis in self.replica_axes(strategy) if axis in ROW_AXES), strategy.sizes)
-        parts = replicas * strategy.microbatches
-        return all(self.graph.cuts.try_cut(count, strategy.cp) for count in (parts, parts * self.block_parts(strategy)))
-
-    def _pace(self, price: Price) -> Pace | None:
-        strategy, hardware = price.strategy, self.cluster.hardware
-        if not hardware.orders_collectives:
-            return None
-        links, axes = timing.Links(self.cluster, strategy.sizes, price.mesh_order), strategy.active()
-        return Pace(
-            self.peak_flops * hardware.matmul_efficiency,
-            self.peak_flops * hardware.attention_efficiency,
-            call_seconds={axis: links.seconds("all-gather", (axis,), 0) for axis in axes},
-            byte_seconds={axis: links.seconds("all-gather", (axis,), 1, calls=0) for axis in axes},
-        )
 
     def _stream_bytes(self, strategy: Strategy) -> list[_StreamBytes]:
         key = strategy.row_ways * strategy.microbatches, strategy.model_sizes, strategy.sequence_parallel

@@ -23,7 +23,7 @@ class RoutePrice:
     def __init__(self, path: str, route: Route, strategy: Strategy) -> None:
         self._path, self._route, self._sizes = path, route, strategy.sizes
         place = route.place
-        shape, first = place.arranged_shape(strategy), int(place.stacked)
+        shape, first = place.arranged_shape(strategy), place.first_own_dimension
         # For a stack, these count one layer.
         self._elements: dict[Spec, int] = {
             spec: math.prod(local_shape(shape, spec, self._sizes)[first:])

@@ -37,8 +37,8 @@ class RuleBook:
 
     @cached_property
     def needed_whole(self) -> dict[str, str]:
-        """For each name that an operation cannot take split, the first such operation."""
-        return {name: op.title for op in reversed(self._ops) for name in op.unsplittable()}
+        """For each name that an operation cannot take split, the first such operation's primitive."""
+        return {name: op.primitive for op in reversed(self._ops) for name in op.unsplittable()}
 
     @cached_property
     def splittable(self) -> list[str]:

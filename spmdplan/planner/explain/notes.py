@@ -8,10 +8,11 @@ from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, GATHER_AXES, ROW_A
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import axes_of, padded_shape, ways
 from spmdplan.layout.schedule import Schedule
+from spmdplan.planner.cost.placement import UNNAMED
 from spmdplan.planner.cost.pricing import Pricer
 
 _MOST_LISTED = 8
-_CUTTING_PRIMITIVES = ("split", "slice", "concatenate")  # such as part a fused query, key and value
+_CUTTING_PRIMITIVES = ("split", "slice", "concatenate")  # which may part a fused query, key and value
 _RULE_AXES = axes_that_split(None)  # the planner picks the names that these split
 
 
@@ -50,8 +51,10 @@ def _left_whole_by_rules(pricer: Pricer, layout: Layout) -> Iterator[str]:
                     f"and each device takes those that its {leader} read"
                 )
         for place in layout.places.values():
-            for name, size in zip(place.dimensions[place.stacked :], place.shape[place.stacked :]):
-                if size == 1 and name != "unit":
+            for name, size in zip(
+                place.dimensions[place.first_own_dimension :], place.shape[place.first_own_dimension :]
+            ):
+                if size == 1 and name != UNNAMED:
                     yield f"{name} = 1 is left whole"
         for primitive, paths in _kept_whole_by_cuts(pricer, layout, axis).items():
             yield f"left whole over {axis}, since the model's {primitive} needs a dimension whole: {listed(paths)}"
@@ -62,7 +65,7 @@ def _kept_whole_by_cuts(pricer: Pricer, layout: Layout, axis: str) -> dict[str, 
     book = pricer.book
     by_primitive = defaultdict(list)
     for path, place in layout.places.items():
-        names = place.dimensions[place.stacked :]
+        names = place.dimensions[place.first_own_dimension :]
         if len(names) < 2 or axis in axes_of(place.compute) or any(name in book.groups for name in names):
             continue
         needs = [book.needed_whole.get(name) for name in names if name not in book.pinned]
@@ -125,7 +128,10 @@ def _untrained(pricer: Pricer) -> Iterator[str]:
     if objective.updated:
         yield f"updated by the loss and not by the optimizer, and whole on every device: {listed(objective.updated)}"
     constant = [path for path in objective.carried if path not in objective.updated]
-    if kept := [*objective.frozen, *constant, *objective.settings]:
+    if objective.block_state:
+        yield f"updated by their blocks and not by the optimizer: {listed(objective.block_state)}"
+    frozen = [path for path in objective.frozen if path not in objective.block_state]
+    if kept := [*frozen, *constant, *objective.settings]:
         yield f"not trained, and kept as init made them: {listed(kept)}"
     if objective.overwritten:
         yield f"the loss writes to these trained arrays, and that is not kept: {listed(objective.overwritten)}"

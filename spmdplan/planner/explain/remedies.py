@@ -91,6 +91,6 @@ def _freed(pins: Pins, keys: list[str]) -> Pins:
 def _fits(pricer: Pricer, pins: Pins) -> bool:
     with contextlib.suppress(InputError):
         while price := Search(pricer, LeanSpace(pricer.graph, pricer.cluster.devices, pins)).any_that_fits():
-            if pricer.try_cut(price.strategy):
+            if pricer.parts.try_cut(price.strategy):
                 return True
     return False

@@ -193,7 +193,7 @@ class Bounds:
         strategy = Strategy(sharing.sizes, sharing.zero, microbatches=microbatches)
         # It serves every count of microbatches, and where their cut has a limit, some counts have no replicas of rows.
         may_lack_replicas = self._graph.cuts.limit(BATCH) is not None
-        replicas = self._pricer.replica_axes(strategy)
+        replicas = self._pricer.parts.replica_axes(strategy)
         if may_lack_replicas and any(axis in COPY_AXES for axis in strategy.active(ROW_AXES)):
             replicas = ()
         elements, dtype = self._layer_gradients

@@ -1,0 +1,44 @@
+"""The parts of a batch that a strategy runs apart: its microbatches, their replicas, and a block's two halves."""
+
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, ROW_AXES, Axes
+from spmdplan.layout.rules import ways
+from spmdplan.layout.strategy import Strategy
+
+
+class BatchParts:
+    def __init__(self, graph: Graph, orders_collectives: bool) -> None:
+        self._graph, self._orders_collectives = graph, orders_collectives
+
+    def replica_axes(self, strategy: Strategy) -> Axes:
+        """Replicas split rows, so they are used only where the trace shows that this changes nothing.
+
+        Their `vmap` would turn a convolution into a grouped one, for which the partitioner gathers the rows.
+        """
+        is_staged = self._graph.objective.is_staged
+        copying = tuple(axis for axis in strategy.active(ROW_AXES) if axis in COPY_AXES)
+        rows: Axes = ()
+        parts = ways(copying, strategy.sizes) * strategy.microbatches
+        if (is_staged or strategy.microbatches > 1) and self._may_cut(parts if copying else 1):
+            has_more = is_staged and copying != strategy.active(ROW_AXES)
+            rows = ROW_AXES if has_more and self._may_cut(strategy.row_ways * strategy.microbatches) else copying
+        return strategy.active(axis for axis in DATA_AXES if axis in rows or axis not in ROW_AXES)
+
+    def _may_cut(self, parts: int) -> bool:
+        return not self._graph.convolutions and not self._graph.cuts.refusal(BATCH, parts)
+
+    def block_parts(self, strategy: Strategy) -> int:
+        """Under tp a block runs on two halves of a device's rows, if it has an even number and the model allows it."""
+        parts = 2 * strategy.row_ways * strategy.microbatches
+        stream, rows = self._graph.stream, self._graph.objective.rows
+        is_wanted = self._orders_collectives and strategy.tp > 1
+        is_by_row = bool(stream) and all(leaf.shape[0] == rows for leaf in stream)
+        return 2 if is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts) else 1
+
+    def try_cut(self, strategy: Strategy) -> bool:
+        """`Cuts.try_cut`, for the parts of the batch that the strategy runs apart."""
+        replicas = ways((axis for axis in self.replica_axes(strategy) if axis in ROW_AXES), strategy.sizes)
+        parts = replicas * strategy.microbatches
+        return all(
+            self._graph.cuts.try_cut(count, strategy.cp) for count in (parts, parts * self.block_parts(strategy))
+        )

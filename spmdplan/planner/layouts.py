@@ -1,0 +1,49 @@
+"""Turns the winning price into the layout that the runtime takes."""
+
+from spmdplan.graph.linearity import nonlinearity
+from spmdplan.layout.axes import BATCH
+from spmdplan.layout.layout import Layout, Pace
+from spmdplan.planner.cost import timing
+from spmdplan.planner.cost.pricing import Price, Pricer
+
+
+def layout_for(pricer: Pricer, price: Price) -> Layout:
+    graph, strategy = pricer.graph, price.strategy
+    refusal = graph.cuts.refusal(BATCH, strategy.microbatches)
+    return Layout(
+        strategy=strategy,
+        mesh_order=price.mesh_order,
+        rules=pricer.book.rules(strategy),
+        routes=pricer.state(strategy).routes,
+        replica_axes=pricer.parts.replica_axes(strategy),
+        gradient_dtype=graph.objective.gradient_dtype.name,
+        pace=_pace(pricer, price),
+        block_parts=pricer.parts.block_parts(strategy),
+        batch_dimensions=tuple(tensor.names for tensor in graph.batch),
+        stream_dimensions=tuple(leaf.names for leaf in graph.stream),
+        entry_reads=tuple(graph.entry.weights) if graph.entry else (),
+        exit_reads=tuple(graph.exit.weights),
+        exit_gives_aux=bool(graph.exit.aux),
+        blocks_give_aux=any(layer.aux for layer in graph.layers()),
+        attention_kernels=frozenset(own.kernel for own in graph.attentions.values()),
+        masks_documents=all(own.masks_documents for own in graph.attentions.values()),
+        narrow_dtypes=graph.narrow_dtypes,
+        groups_convolutions=any(op.whole for op in graph.convolutions),
+        has_linear_backward=not any(map(nonlinearity, graph.segments)),
+        block_reads=graph.block_reads,
+        caveat=refusal and f"the pinned microbatches may change the result: {refusal}",
+        compiler_options=pricer.cluster.hardware.compiler_options,
+    )
+
+
+def _pace(pricer: Pricer, price: Price) -> Pace | None:
+    strategy, hardware = price.strategy, pricer.cluster.hardware
+    if not hardware.orders_collectives:
+        return None
+    links, axes = timing.Links(pricer.cluster, strategy.sizes, price.mesh_order), strategy.active()
+    return Pace(
+        pricer.peak_flops * hardware.matmul_efficiency,
+        pricer.peak_flops * hardware.attention_efficiency,
+        call_seconds={axis: links.seconds("all-gather", (axis,), 0) for axis in axes},
+        byte_seconds={axis: links.seconds("all-gather", (axis,), 1, calls=0) for axis in axes},
+    )
