@@ -15,14 +15,16 @@ import optax
 
 from spmdplan.api import job_of
 from spmdplan.checks.verify import gradient_errors
+from spmdplan.config.cluster import stand_in_for
 from spmdplan.config.load import Config, load
 from spmdplan.job import Job
+from spmdplan.layout.cluster import recognise
 from spmdplan.layout.mesh import chip_of
 from spmdplan.ops.attention import KERNELS, choose_kernel
 from spmdplan.ops.attention_kernels.plain import plain
 from spmdplan.planner.plan import layout_of
 from spmdplan.report.plan import layout_text
-from spmdplan.runtime.step import Program
+from spmdplan.runtime.program import Program
 from spmdplan.training.recipe import trial_batch
 
 CARDS = 8
@@ -93,7 +95,7 @@ def share(config: Config) -> dict[str, Any]:
     @partial(jax.jit, donate_argnums=0, compiler_options=program.options or None)
     def step(state: Any, batch: Any) -> tuple[Any, dict[str, jax.Array]]:
         weights, masters, moments = state
-        loss, gradients, _ = program._gradients(weights, {}, batch, jax.random.key(0), jnp.float32(1))
+        loss, gradients, _ = program._step.both_ways(weights, {}, batch, jax.random.key(0), jnp.float32(1))
         norm = optax.tree.norm(gradients)
         updates, moments = optimizer.update(
             optax.tree.scale(1 / jnp.maximum(norm, 1), eighth(gradients)), moments, masters
@@ -104,7 +106,8 @@ def share(config: Config) -> dict[str, Any]:
 
     result = _timed(config, job, step, start(jax.random.key(0)))
     # The plan is that of the whole run, less its communication. Its gradients are scattered, and these are not.
-    hardware = job.plan.to_dict()["cluster"]["device"].rpartition("priced as ")[2]
+    device = jax.devices()[0]
+    hardware = "cpu" if device.platform == "cpu" else (recognise(device.device_kind) or stand_in_for(device)).name
     changes = {"cluster.device": hardware, "cluster.devices": CARDS, "train.global_batch": CARDS}
     whole = job_of(load(config.tables(), changes | {"parallel.dp": CARDS, "parallel.zero": 1})).plan.to_dict()
     memory = whole["memory_bytes"]

@@ -20,8 +20,8 @@ from spmdplan.model.objective import Objective
 from spmdplan.model.tree import is_key
 from spmdplan.planner.plan import Plan, layout_of, report_of, require_fit
 from spmdplan.report.units import size
+from spmdplan.runtime.program import Program
 from spmdplan.runtime.state import State
-from spmdplan.runtime.step import Program
 from spmdplan.storage.checkpoint import Reader, save_over
 from spmdplan.storage.portable import Portable
 

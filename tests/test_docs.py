@@ -53,22 +53,35 @@ def test_a_pages_python_runs(page):
     assert "step 2/2" in output_of("-c", "\n".join(blocks(f"docs/{page}.md", "python")))
 
 
-def test_the_fused_operation_in_the_architecture_is_planned_and_run_exactly():
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_the_fused_operation_in_the_architecture_is_planned_and_run_exactly(sequence_parallel):
     example = {}
     exec(*blocks("docs/architecture.md", "python"), example)
 
     def init(key):
         scope = nn.Scope(key)
-        norm = nn.RMSNorm(scope, 8, 1e-5)
-        return nn.FeedForward(scope, 8, 13, norm=norm, activation=example["SquaredRelu"](), std=0.3, out_std=0.3)
+        up, down = scope.normal("up", 0.3, embed=32, mlp=45), scope.normal("down", 0.3, mlp=45, embed=32)
+        return {"norm": nn.RMSNorm(scope, 32, 1e-5), "up": up, "down": down}
 
-    batch = np.random.default_rng(0).normal(size=(8, 4, 8)).astype("f4")
-    pins = pinned(dp=2, tp=2, microbatches=2)
-    job = spmdplan.parallelize(init, lambda model, x, key: (model(x) ** 2).mean(), optax.sgd(0.1), batch, **pins)
+    def loss(params, x, key):
+        [hidden] = nn.project(params["norm"](x), params["up"])
+        return (example["gated_down"](hidden, params["down"]) ** 2).mean()
+
+    batch = np.random.default_rng(0).normal(size=(8, 32, 32)).astype("f4")
+    pins = pinned(dp=2, tp=2, microbatches=2, sequence_parallel=sequence_parallel)
+    job = spmdplan.parallelize(init, loss, optax.sgd(0.1), batch, **pins)
     assert job.plan.to_dict()["rules"]["mlp"] == ["tp"]
     result = job.verify()
     assert result.to_dict()["caveat"] is None
     assert result.worst_gradient_error < 1e-5
+    assert job.audit().ok
+
+
+def test_the_example_of_stages_gives_one_devices_gradients_in_a_pipeline():
+    example = {}
+    exec(next(block for block in blocks("docs/your-model.md", "python") if "Stages(" in block), example)
+    assert example["job"].plan.to_dict()["layout"]["pp"] == 2
+    assert example["job"].verify().ok
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -25,7 +25,7 @@ from spmdplan.report.audit import audit_text
 from spmdplan.report.audit_report import AuditReport, Bytes, CompiledCollective, TrafficGroup
 from spmdplan.report.html.audit import audit_html
 from spmdplan.report.plan_report import PlannedCollective, PlanReport
-from spmdplan.runtime.step import Program
+from spmdplan.runtime.program import Program
 
 # Traffic of one kind, axis and dtype is unplanned if it passes its plan by all three of these.
 _OWN_SHARE, _TOTAL_SHARE, _LEAST_BYTES = 0.1, 0.01, 4096

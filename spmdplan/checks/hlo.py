@@ -13,12 +13,12 @@ import optax
 
 from spmdplan.checks.hlo_module import Computation, Instruction, Module, taken_share
 from spmdplan.layout.axes import MESH_AXES, Axes
-from spmdplan.ops import fused, modes
+from spmdplan.ops import fused, modes, names
 from spmdplan.report.audit_report import CompiledCollective
 
 KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "ragged-all-to-all", "collective-permute")
 # An op is traced to the caller of these files, whose line tells a reader more.
-LIBRARIES = (modes.__file__, fused.__file__, *flax.__path__, *optax.__path__)
+LIBRARIES = (modes.__file__, fused.__file__, names.__file__, *flax.__path__, *optax.__path__)
 
 
 def collectives_in(text: str, mesh_shape: Mapping[str, int]) -> list[CompiledCollective]:

@@ -14,7 +14,7 @@ from spmdplan.model.objective import Objective, SideResults
 from spmdplan.model.tree import Weights, is_key
 from spmdplan.report.verification import verification_text
 from spmdplan.report.verification_report import VerificationReport
-from spmdplan.runtime.step import Program
+from spmdplan.runtime.program import Program
 
 TOLERANCE = 1e-4
 _FLOOR = 1e-4  # of the whole gradient's norm: a leaf whose true gradient is zero has only rounding to compare

@@ -99,11 +99,16 @@ def named_hardware(table: ClusterTable) -> Hardware | None:
     return None if table.device.strip().lower() == "auto" else find_hardware(table.device)
 
 
+def stand_in_for(device: Device) -> Hardware:
+    """The hardware whose prices a device takes if it has no file of its own."""
+    return known_hardware()[_STAND_INS.get(device.platform, "a100")]
+
+
 def _hardware_of(device: Device) -> Hardware:
     """An accelerator that has no hardware file borrows another's, and the plan's heading says so."""
     hardware = known_hardware()["cpu"] if device.platform == "cpu" else recognise(device.device_kind)
     if hardware is None:
-        stand_in = known_hardware()[_STAND_INS.get(device.platform, "a100")]
+        stand_in = stand_in_for(device)
         name, chip = f"{device.device_kind}, priced as {stand_in.name}", chip_of(device)
         changes: dict[str, Any] = {"name": name, "fused_attention": chip.platform == device.platform}
         if device.platform == "tpu":

@@ -100,10 +100,11 @@ def _are_close(mine: Sequence[float], theirs: Sequence[float]) -> bool:
 def _outline(segment: Segment, parts: Parts) -> Iterator[_Line]:
     arguments = [*segment.weights.items(), *enumerate(segment.batch + segment.keys + segment.streams)]
     writer = _Writer(arguments, parts, flowing(segment))
+    aux = "a block's metric or side loss" if segment.is_layer else "the loss's aux"
     yield from writer.lines(segment.forward)
     weight = (writer.value(segment.loss[1]).factor or 1) if segment.loss else 1
     yield writer.results("the loss is not seen to be a mean", segment.loss, 1 / weight)
-    yield writer.results("the loss's aux is not seen to be a mean", segment.aux)
+    yield writer.results(f"{aux} is not seen to be a mean", segment.aux)
     yield writer.results("a side loss is not seen to be a mean", segment.side_loss)
     for index, seed in enumerate(segment.seeds):
         writer.values[seed] = _Value(("seed", index), 1 / weight)

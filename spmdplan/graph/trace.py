@@ -43,7 +43,6 @@ class Graph:
         for tensor in self.batch:
             self._classes.give(tensor, (BATCH,), "the batch")
 
-        self._outer = {path: shape for path, shape in objective.shapes.items() if path not in objective.stacked}
         self._keys = jax.eval_shape(objective.keys, abstract_key())
         self._layers: dict[Remat, list[Segment]] = {}
         self.entry: Segment | None = None
@@ -92,20 +91,30 @@ class Graph:
 
     @cached_property
     def unreached(self) -> list[str]:
-        """The trained parameters on which the loss does not depend."""
-        reached = {path for segment in self.segments if segment is not self.exit for path in segment.weights}
-        read = {tensor for op in needed(self.exit.forward, self.exit.loss) for tensor in op.inputs}
-        reached |= {path for path, tensor in self.exit.weights.items() if tensor in read}
+        """The trained parameters on which the loss does not depend. It follows each leaf of the stream backwards."""
+        reached: set[str] = set()
+        leaves: set[int] = set()  # those on which the loss depends, where the segment hands them on
+        for segment in reversed(self.segments):
+            while True:
+                ends = [*segment.loss, *segment.side_loss, *(segment.handed.values[leaf] for leaf in leaves)]
+                read = {*ends, *(tensor for op in needed(segment.forward, ends) for tensor in op.inputs)}
+                taken = {leaf for leaf, tensor in enumerate(segment.taken.values) if tensor in read}
+                if not segment.is_layer or taken <= leaves:
+                    break
+                leaves |= taken  # the layer before it hands those on
+            reached.update(path for path, tensor in segment.weights.items() if tensor in read)
+            leaves = leaves if segment.is_layer else taken
         return [path for path in self.objective.trained if path not in reached]
 
     def _refuse_hidden_state(self) -> None:
         """Finds state that would be trained, such as the second of Haiku's `(params, state)`."""
-        returned = {tensor.shape for tensor in self.exit.aux}
-        for path in self.unreached if self.exit.aux else ():
-            if path in self.exit.weights and self.parameters[path].shape in returned - {()}:
+        returned = {tensor.shape for tensor in self.exit.aux} - {()}
+        for path in self.unreached if returned else ():
+            if self.parameters[path].shape in returned and any(path in own.weights for own in self.segments):
                 raise InputError(
                     f"{path} looks like state, since only aux depends on it, and yet it would be trained. Have init "
                     'return {"params": ..., "state": {...}}, and return the new {"state": {...}} as aux'
+                    + (", without `stages`, which cannot update state" if self.stream else "")
                 )
 
     def _check_block_aux(self) -> None:
@@ -172,7 +181,9 @@ class Graph:
     def _trace_entry(self) -> Segment:
         entry = checkpointed(self.objective.entry, "full")  # the step runs it again for its backward pass
         segment, self._stream_shapes = self._trace(
-            "embedding", lambda weights, _, batch, keys: Results(stream=entry(weights, batch, keys)), self._outer
+            "embedding",
+            lambda weights, _, batch, keys: Results(stream=entry(weights, batch, keys)),
+            self.objective.shapes,
         )
         self.stream = segment.handed.values
         for leaf in self.stream:
@@ -198,11 +209,17 @@ class Graph:
             return Results(loss=total, weight=weight, aux=aux, updated=updated)
 
         name = "head" if self.stream else "model"
-        return self._trace(name, exit, self._outer, (self._keys, self.objective.carried))[0]
+        return self._trace(name, exit, self.objective.shapes, (self._keys, self.objective.carried))[0]
 
     def _trace(self, name: str, part: Callable[..., Results], weights: Any, keys: Any = None) -> tuple[Segment, Any]:
         arguments = Arguments(weights, self._stream_shapes, self.objective.batch, self._keys if keys is None else keys)
-        return trace_segment(name, part, arguments, self.chip, self.objective.frozen)
+        segment, handed = trace_segment(name, part, arguments, self.chip, self.objective.frozen)
+        if not segment.is_layer and (used := [path for path in segment.weights if path in self.objective.stacked]):
+            raise InputError(
+                "stages.embed and stages.head must not use the stack that stages.layers picks, "
+                f"and the {name} reads {used[0]}"
+            )
+        return segment, handed
 
     def _add(self, segment: Segment) -> Segment:
         """Ties the segment's dimensions to the model's."""

@@ -14,8 +14,8 @@ from spmdplan.layout.rules import Names
 from spmdplan.model.arguments import abstract_batch, checked_parts
 from spmdplan.model.keys import row_keys
 from spmdplan.model.loss import split_aux
-from spmdplan.model.parts import Aux, Context, ModelParts, Stream, all_aux
-from spmdplan.model.stacks import find_stacks, within_reach
+from spmdplan.model.parts import Aux, Context, ModelParts, Stream, all_aux, described
+from spmdplan.model.stacks import find_stacks
 from spmdplan.model.stages import Stages
 from spmdplan.model.tree import ModelTree, Weights, abstract_key
 from spmdplan.passes.jaxprs import passed_through
@@ -101,22 +101,27 @@ class Objective:
 
     def entry(self, weights: Weights, batch: Any, keys: jax.Array) -> Stream:
         assert self._parts.entry is not None
-        with within_reach():
-            stream = self._parts.entry(self.params(self._tree.held_still(weights)), Context(batch, keys))
-        leaves = jax.tree.leaves(stream)
-        if not (leaves and all(isinstance(x, jax.Array) and x.ndim and _is_real(x) for x in leaves)):
+        stream = self._parts.entry(self.params(self._all_weights(weights)), Context(batch, keys))
+        for path, x in jax.tree.leaves_with_path(stream) or [((), stream)]:
+            if not (isinstance(x, jax.Array) and x.ndim and _is_real(x)):
+                raise InputError(
+                    "stages.embed must return one floating-point array, or a pytree of them, with the batch's rows "
+                    f"first; stream{jax.tree_util.keystr(path)} is {described(x)}. Integers belong in the batch"
+                )
+        leaves, rows = jax.tree.leaves(stream), len(jax.tree.leaves(batch)[0])
+        if len(leaves) > 1 and (shapes := [x.shape for x in leaves if len(x) % rows]):
             raise InputError(
-                "stages.embed must return one floating-point array, or a pytree of them, with the batch's rows first"
+                f"the stream holds an array of shape {shapes[0]}, which does not have the batch's {rows} rows first; "
+                "broadcast it along the rows"
             )
         return stream
 
     def exit(
         self, weights: Weights, carried: Weights, stream: Stream, batch: Any, keys: jax.Array
     ) -> tuple[Any, SideResults]:
-        arrays, context = self._tree.held_still(weights) | carried, Context(batch, keys)
+        arrays, context = self._all_weights(weights) | carried, Context(batch, keys)
         if self.is_staged:
-            with within_reach():
-                loss, aux = split_aux(self._parts.exit(self.params(arrays), stream, context))
+            loss, aux = split_aux(self._parts.exit(self.params(arrays), stream, context))
             return loss, SideResults(_as_arrays(aux), {})
         loss, (aux, updated) = self._run_with_state(arrays, context, self.updated)
         for path, x in updated.items():
@@ -124,6 +129,11 @@ class Objective:
                 raise InputError(f"the loss changes {path} from shape {shape} to {np.shape(x)}; it must keep it")
         updated = {path: jnp.asarray(x, self.carried[path].dtype) for path, x in updated.items()}
         return loss, SideResults(_as_arrays(aux), updated)
+
+    def _all_weights(self, weights: Weights) -> Weights:
+        """The step gives an end only the weights that it reads. It may still cast the others, so those are zeros."""
+        unread = {path: jnp.zeros(x.shape, x.dtype) for path, x in self.shapes.items() if path not in weights}
+        return self._tree.held_still(weights) | unread
 
     def new_block_state(self, weights: Weights, block_aux: Sequence[Sequence[Aux]]) -> Weights:
         states = (stack.new_state(weights, aux) for stack, aux in zip(self.stacks, block_aux))
@@ -164,7 +174,7 @@ class Objective:
         return other
 
     def as_one_part(self) -> "Objective":
-        """A staged model as only an exit, which loops over the layers in Python. Its blocks must give no aux."""
+        """A staged model as only an exit, which loops over its layers in Python. No block may have aux or state."""
         other, parts = copy.copy(self), self._parts
         other._parts = ModelParts(exit=lambda params, stream, context: parts.run(params, context, eager=True)[:2])
         other.stacks, other.stacked = (), ()

@@ -6,6 +6,7 @@ first. Every block keeps its structure, shapes and dtypes.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -29,8 +30,8 @@ class Context(NamedTuple):
 class Aux(NamedTuple):
     """What a block gives besides the stream. Each value is a mean over the rows that the block saw."""
 
-    losses: Mapping[str, Any] = {}  # scalars, which are added to the mean loss
-    metrics: Mapping[str, Any] = {}
+    losses: Mapping[str, Any] = MappingProxyType({})  # scalars, which are added to the mean loss
+    metrics: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,11 @@ class Block:
 
     def __call__(self, layer: Any, stream: Stream, context: Context) -> tuple[Stream, Aux]:
         """`apply`, with its results checked, and its `Aux` in float32."""
-        result, aux = self.apply(layer, stream, context)
-        given, made = jax.tree.map(_described, stream), jax.tree.map(_described, result)
-        if jax.tree.flatten(given) != jax.tree.flatten(made):
-            made = made if isinstance(made, str) else f"a {type(result).__name__}, {made}"
-            raise InputError(f"stages.block turns {given} into {made}; it must keep the shape and dtype")
+        results = self.apply(layer, stream, context)
+        if not (isinstance(results, tuple) and len(results) == 2 and isinstance(results[1], Aux)):
+            raise InputError("a Block must return the stream and an Aux, which may be Aux()")
+        result, aux = results
+        _require_alike(stream, result)
         losses, metrics = ({name: jnp.asarray(x, jnp.float32) for name, x in own.items()} for own in aux)
         for name, loss in losses.items():
             if loss.shape:
@@ -146,5 +147,23 @@ def all_aux(exit_aux: Any, block_aux: list[list[Aux]]) -> Any:
     return {"exit": exit_aux, "stacks": block_aux} if jax.tree.leaves(block_aux) else exit_aux
 
 
-def _described(x: Any) -> str:
+def _require_alike(stream: Stream, result: Any) -> None:
+    def shown(tree: Any) -> str:
+        leaves = [described(x) for x in jax.tree.leaves(tree)]
+        return (
+            described(tree)
+            if isinstance(tree, jax.Array) or not leaves
+            else f"a {type(tree).__name__} of {', '.join(leaves)}"
+        )
+
+    structure: Any = jax.tree.structure(stream)
+    if structure != jax.tree.structure(result) or shown(stream) != shown(result):
+        raise InputError(
+            f"stages.block turns {shown(stream)} into {shown(result)}; it must keep the shape and dtype of each array, "
+            "and the structure that holds them"
+        )
+
+
+def described(x: Any) -> str:
+    """For a message."""
     return f"{x.dtype}{x.shape}" if isinstance(x, jax.Array) else f"a {type(x).__name__}"

@@ -1,7 +1,6 @@
 """A model's stacks, with their arrays known by path."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,9 +48,8 @@ class StackOfArrays:
 
     def _function_of(self, block: Block) -> BlockFunction:
         def run(weights: Weights, stream: Stream, batch: Any, keys: jax.Array) -> tuple[Stream, Aux]:
-            with within_reach():
-                layer = block.layers(self.tree.model(self.tree.held_still(weights)))
-                return block(layer, stream, Context(batch, keys))
+            layer = block.layers(self.tree.model(self.tree.held_still(weights)))
+            return block(layer, stream, Context(batch, keys))
 
         return run
 
@@ -85,17 +83,6 @@ class StackOfArrays:
         return {path: jnp.asarray(x, layer[path].dtype) for path, x in changed.items()}
 
 
-@contextmanager
-def within_reach() -> Iterator[None]:
-    """Explains the failure of a part that uses a parameter it was not given. JAX finds only a shape in its place."""
-    try:
-        yield
-    except (TypeError, AttributeError, ValueError) as error:
-        if jax.ShapeDtypeStruct.__name__ not in str(error):
-            raise
-        raise InputError("stages.embed and stages.head must not use the stack that stages.layers picks") from error
-
-
 def find_stacks(stacks: Sequence[Stack], tree: ModelTree) -> tuple[StackOfArrays, ...]:
     path_of = {id(leaf.shape): path for path, leaf in tree.leaves.items()}
     found: list[StackOfArrays] = []
@@ -103,7 +90,11 @@ def find_stacks(stacks: Sequence[Stack], tree: ModelTree) -> tuple[StackOfArrays
         picked = [jax.tree.leaves(own) for own in stack.layers(tree.model({}))]
         depths = {leaf.shape[0] if id(leaf) in path_of and leaf.shape else 0 for own in picked for leaf in own}
         if len(depths) != 1 or depths == {0}:
-            raise InputError("stages.layers must pick parameters that all have the layer as their first dimension")
+            shapes = ", ".join(dict.fromkeys(str(getattr(leaf, "shape", leaf)) for own in picked for leaf in own))
+            raise InputError(
+                "stages.layers must pick parameters that all have the layer as their first dimension, and it picks "
+                f"{shapes or 'none'}; make the layers with jax.vmap, or join them with jnp.stack in init"
+            )
         block_paths = tuple(tuple(path_of[id(leaf)] for leaf in own) for own in picked)
         new = StackOfArrays(stack, tree, block_paths, depths.pop(), sum(earlier.layers for earlier in found))
         if shared := [path for earlier in found for path in earlier.paths if path in new.paths]:

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from spmdplan.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -45,19 +48,41 @@ class Kernel:
     # (k, h): each entry of k serves a run of h, so k is split only in step with h.
     groups: tuple[str, str] | None = None
     normalises: str = ""  # a letter over which it takes a softmax
-    transposes: int = 0  # in a backward kernel: how many of its first inputs were the forward kernel's too
+    transposes: int = 0  # where autodiff makes a per-device kernel's backward pass: how many inputs the two share
 
     attention: Attention | None = None
 
     def __call__(self, inputs: Sequence[jax.Array], outputs: Sequence[jax.ShapeDtypeStruct]) -> list[jax.Array]:
+        self._check([*inputs], [*outputs])
         avals = tuple(jax.core.ShapedArray(output.shape, output.dtype) for output in outputs)
         return kernel_p.bind(*inputs, kernel=self, avals=avals)
+
+    def _check(self, inputs: list[Any], outputs: list[Any]) -> None:
+        """A wrong signature would tie the wrong dimensions together, and the model would get the blame."""
+        sides = [side.split(",") for side in self.signature.split("->")]
+        if not inputs:
+            sides[0] = []
+        terms, shapes = [term for side in sides for term in side], [x.shape for x in (*inputs, *outputs)]
+        place = f"kernel {self.name!r}, {self.signature!r},"
+        if list(map(len, sides)) != [len(inputs), len(outputs)] or list(map(len, terms)) != list(map(len, shapes)):
+            raise InputError(f"{place} needs one letter for each dimension of {shapes}, and no spaces or dots")
+        sizes: dict[str, int] = {}
+        for letter, size in zip("".join(terms), (size for shape in shapes for size in shape)):
+            if sizes.setdefault(letter, size) != size:
+                raise InputError(f"{place} gives {letter} the sizes {sizes[letter]} and {size}")
+        if unknown := set(self.whole + self.spans + self.normalises) - set(sizes):
+            raise InputError(f"{place} has no letter {min(unknown)}")
 
 
 def like(x: jax.Array, dtype: jax.typing.DTypeLike | None = None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype if dtype is None else dtype)
 
 
+def _refuse_derivative(*_: Any, kernel: Kernel, **__: Any) -> None:
+    raise InputError(f"kernel {kernel.name!r} has no derivative; call it inside `with_gradient`, with a backward one")
+
+
 kernel_p = Primitive("spmdplan_kernel")
 kernel_p.multiple_results = True
 kernel_p.def_abstract_eval(lambda *inputs, kernel, avals: avals)
+ad.primitive_jvps[kernel_p] = _refuse_derivative

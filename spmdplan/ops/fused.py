@@ -27,10 +27,10 @@ class FusedOp(ABC):
 
     @abstractmethod
     def reference(self, *arrays: Any) -> Any:
-        """The plain formula on one device, which JAX differentiates. `verify` holds the other forms against it."""
+        """The plain formula on one device, which JAX differentiates. `verify` holds `sharded` against it."""
 
     def declared(self, chip: Chip, *arrays: Any) -> Any:
-        """What the planner traces. It is never run, so a `Kernel` can stand for the work."""
+        """What the planner traces. It never runs, so a `Kernel` can stand for the work. Only `audit` checks it."""
         return self.reference(*arrays)
 
     def sharded(self, mode: Sharded, *arrays: Any) -> Any:

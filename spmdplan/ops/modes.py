@@ -73,7 +73,10 @@ class Sharded:
         inputs: Sequence[tuple[jax.Array, Spec]],
         outputs: Sequence[Spec],
     ) -> Sequence[jax.Array]:
-        """Runs a function on each device's pieces of the inputs. The outputs come back padded."""
+        """Runs a function on each device's pieces. The function returns a list, with an array for each output spec.
+
+        Inputs are padded with zeros until their specs divide them, and the outputs come back padded.
+        """
         mapped = jax.shard_map(
             lambda *pieces: tuple(function(*pieces)),
             mesh=self.mesh,
@@ -82,6 +85,21 @@ class Sharded:
             check_vma=False,  # the checker refuses the runtime's vmaps over replicas and stages
         )
         return (jax.jit(mapped) if self.eager else mapped)(*(self.pad(x, spec) for x, spec in inputs))
+
+    def summed(
+        self,
+        function: Callable[..., jax.Array],
+        inputs: Sequence[tuple[jax.Array, Spec]],
+        axes: Axes,
+        shape: Shape,
+        spec: Spec,
+    ) -> jax.Array:
+        """Runs a function on each device's pieces, and adds up its results over the axes that split what it sums.
+
+        `shape` and `spec` are those of the sum.
+        """
+        [parts] = self.per_device(lambda *pieces: [function(*pieces)[None]], inputs, [(axes, *spec)])
+        return self.total(parts, shape, spec)
 
     def total(self, parts: jax.Array, shape: Shape, spec: Spec) -> jax.Array:
         """Adds up the devices' partial results, stacked on the first dimension, in their own dtype."""

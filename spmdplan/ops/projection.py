@@ -12,8 +12,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Chip
-from spmdplan.layout.rules import Names, Spec, axes_of
+from spmdplan.layout.rules import Names, Shape, Spec, axes_of
 from spmdplan.ops.fused import FusedOp, with_gradient
 from spmdplan.ops.modes import Sharded
 
@@ -105,9 +106,10 @@ def _multiply(mode: Sharded, product: Product, x: jax.Array, weight: jax.Array) 
     x, weight = _operands(mode, product, x, weight)
     if not (mode.ordered and axes_of(inner)):
         return product.multiply(x, weight)
-    inputs, by_device = [(x, rows + inner), (weight, inner + outer)], (axes_of(inner), *rows, *outer)
-    [parts] = mode.per_device(lambda *pieces: [product.multiply(*pieces)[None]], inputs, [by_device])
-    return mode.total(parts, (*x.shape[: len(rows)], *weight.shape[len(inner) :]), rows + outer)
+    shape = (*x.shape[: len(rows)], *weight.shape[len(inner) :])
+    return mode.summed(
+        product.multiply, [(x, rows + inner), (weight, inner + outer)], axes_of(inner), shape, rows + outer
+    )
 
 
 def _added(terms: Sequence[_Term]) -> jax.Array:
@@ -125,18 +127,18 @@ def _input_gradient(mode: Sharded, x: jax.Array, terms: Sequence[_Term]) -> jax.
         if not axes or (len(group) == 1 and not mode.ordered):
             parts.append(_added(group))
         else:
-            parts.append(mode.total(_added_on_each_device(mode, group, (axes, *spec)), x.shape, spec))
+            parts.append(_added_over_devices(mode, group, axes, x.shape, spec))
     target = mode.rules.spec(terms[0].product.rows + terms[0].product.inner)
     return reduce(jnp.add, (mode.pin(part, target) for part in parts))
 
 
-def _added_on_each_device(mode: Sharded, terms: Sequence[_Term], result: Spec) -> jax.Array:
-    def local(*pieces: jax.Array) -> list[jax.Array]:
+def _added_over_devices(mode: Sharded, terms: Sequence[_Term], axes: Axes, shape: Shape, spec: Spec) -> jax.Array:
+    def local(*pieces: jax.Array) -> jax.Array:
         own = [_Term(term.product, dy, weight) for term, dy, weight in zip(terms, pieces[::2], pieces[1::2])]
-        return [_added(own)[None]]
+        return _added(own)
 
     inputs = []
     for product, dy, weight in terms:
         rows, inner, outer = product.specs(mode)
         inputs += [(dy, rows + outer), (weight, inner + outer)]
-    return mode.per_device(local, inputs, [result])[0]
+    return mode.summed(local, inputs, axes, shape, spec)

@@ -42,8 +42,7 @@ def _by_rows(mode: Sharded, equation: Equation, *operands: jax.Array) -> jax.Arr
     whole: Spec = ((),) * len(shape)
     specs = ((*whole[: order[1]], rows, *whole[order[1] + 1 :]) for order in equation.params["dimension_numbers"])
 
-    def local(*pieces: jax.Array) -> list[jax.Array]:
-        return [equation.primitive.bind(*pieces, **equation.params | {"out_sharding": None})[None]]
+    def local(*pieces: jax.Array) -> jax.Array:
+        return equation.primitive.bind(*pieces, **equation.params | {"out_sharding": None})
 
-    [parts] = mode.per_device(local, list(zip(operands, specs)), [(rows, *whole)])
-    return mode.total(parts, shape, whole)
+    return mode.summed(local, list(zip(operands, specs)), rows, shape, whole)

@@ -27,7 +27,9 @@ def verification_text(result: VerificationReport) -> str:
         lines.append(f"Note: {result.caveat}")
     verdict = "ok" if result.ok else "FAILED"
     worst, loss = _number(result.worst_gradient_error), _number(result.loss_error)
-    lines.append(f"{verdict}: worst gradient error {worst}, loss error {loss}, limit {result.tolerance:.0e}")
+    summary = f"{verdict}: worst gradient error {worst}, loss error {loss}, limit {result.tolerance:.0e}"
+    others = [path for path, error in {**result.state_errors, **result.aux_errors}.items() if error > result.tolerance]
+    lines.append(f"{summary}; {one_line(others[0])} differs" if others else summary)
     return printable("\n".join(lines))
 
 

@@ -5,18 +5,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from spmdplan.layout.layout import Layout
 
-def joined(parts: Any, whole: Any, has_replicas: bool, is_exact: bool) -> Any:
+
+def whole_batch_aux(parts: Any, whole: Any, layout: Layout) -> Any:
     """`parts` has the microbatches first, and then any replicas. `whole` has the shapes that one batch gives.
 
     A leaf with an entry for each row gets its rows back in order, and one with no rows is averaged. Where the cut
-    `is_exact`, an integer is the same in every part, and stays an integer.
+    is shown to change nothing, an integer is the same in every part, and stays an integer.
     """
 
     def join(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-        x = x if has_replicas else x[:, None]
+        x = x if layout.replica_axes else x[:, None]
         count, own = x.shape[0] * x.shape[1], x.shape[2:]
-        if count == 1 or (is_exact and own == like.shape and not jnp.issubdtype(x.dtype, jnp.inexact)):
+        if count == 1 or (layout.is_exact and own == like.shape and not jnp.issubdtype(x.dtype, jnp.inexact)):
             return x[0, 0]
         if own == like.shape:
             return x.mean((0, 1))

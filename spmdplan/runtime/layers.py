@@ -27,7 +27,7 @@ from spmdplan.passes.ordering import in_rounds
 from spmdplan.passes.partial_sums import with_joined_sums
 from spmdplan.runtime.gradients import GradientSums
 from spmdplan.runtime.replicas import Replicas
-from spmdplan.runtime.split_vjp import Residuals, SplitVjp, in_parts
+from spmdplan.runtime.split_vjp import Residuals, SplitVjp, on_row_pieces
 from spmdplan.runtime.stream import StreamLayout
 from spmdplan.runtime.ticks import Unit
 from spmdplan.runtime.weights import fetched, moved_for_first_use
@@ -39,7 +39,7 @@ class Ring(NamedTuple):
     """What the forward pass leaves for the backward."""
 
     residuals: Residuals  # each `[stages, slots x layers of a chunk, ...]`
-    joined: Weights  # the stacks whose ZeRO split it undid
+    gathered: Weights  # the weights that it gathered for ZeRO
 
 
 class Layers:
@@ -57,15 +57,18 @@ class Layers:
         layout = replicas.layout
         self._stack, self._schedule, self._stream, self._batches = stack, schedule, stream, batches
         self._replicas, self._mode, self._routes = replicas, replicas.mode, layout.routes
-        self._sums, self._stages = GradientSums(replicas), stream.stages
+        self._sums, self._stage_spec = GradientSums(replicas), stream.stage_spec
+        self._is_pipelined = schedule.stages > 1
         self._table = schedule.layer_table(stack.layers)
         self._depth = self._table.shape[-1]  # the places in a chunk
         self._weights = {path: self._by_stage(held[path], layout.places[path].held) for path in stack.paths}
         self._moved_once = [path for path in stack.paths if layout.routes[path].move(When.FIRST_USE)]
-        vjp = SplitVjp(stack.layer(lambda own: checkpointed(in_parts(own, layout.block_parts), layout.strategy.remat)))
+        vjp = SplitVjp(
+            stack.layer(lambda own: checkpointed(on_row_pieces(own, layout.block_parts), layout.strategy.remat))
+        )
 
         # Traced once, up front: the ring needs the residuals' shapes, and the backward pass their structure.
-        unit = Unit._make([jax.ShapeDtypeStruct(self._table.shape[: len(self._stages)], jnp.int32)] * 3)
+        unit = Unit._make([jax.ShapeDtypeStruct(self._table.shape[: len(self._stage_spec)], jnp.int32)] * 3)
         weights, batch, keys, _ = jax.eval_shape(lambda unit: self._inputs(unit, 0, {}), unit)
         x = stream.on_all_stages
         self._forward, (_, self._kept, self._aux) = _traced(self._everywhere(vjp.forward), weights, x, batch, keys)
@@ -83,21 +86,21 @@ class Layers:
         def layer(carry: tuple[Stream, Any], index: jax.Array) -> tuple[Any, Ring | None]:
             x, (slots, aux_sums) = carry
             split = {path: _take(self._weights[path], index) for path in self._moved_once}
-            joined = moved_for_first_use(split, self._routes, self._mode)
-            weights, batch, keys, filled = self._inputs(unit, index, joined)
+            gathered = moved_for_first_use(split, self._routes, self._mode)
+            weights, batch, keys, filled = self._inputs(unit, index, gathered)
             y, kept, aux = self._forward(weights, x, batch, keys)
             slots = [self._pin_ring(self._put(r, k, unit.slot * self._depth + index)) for r, k in zip(slots, kept)]
             at, is_busy = unit.chunk * self._depth + index, filled & (unit.microbatch != IDLE)
             aux_sums = jax.tree.map(partial(self._added, at=at, is_busy=is_busy), aux_sums, aux)
             y = self._stream.pin_inside(self._unless_empty(filled, y, x))
-            return (y, (slots, aux_sums)), None if self._stages else Ring(kept, joined)
+            return (y, (slots, aux_sums)), None if self._is_pipelined else Ring(kept, gathered)
 
         y, (slots, aux_sums), made = self._over_layers(layer, x, (ring.residuals, aux_sums))
-        if self._stages:
+        if self._is_pipelined:
             ring = Ring(slots, {})
         else:
-            joined = {path: self._mode.pin(x, self._routes[path].place.held) for path, x in made.joined.items()}
-            ring = Ring(list(map(self._pin_ring, made.residuals)), joined)
+            gathered = {path: self._mode.pin(x, self._routes[path].place.held) for path, x in made.gathered.items()}
+            ring = Ring(list(map(self._pin_ring, made.residuals)), gathered)
         return y, ring, aux_sums
 
     def backward(
@@ -108,15 +111,15 @@ class Layers:
 
         def layer(carry: tuple[Stream, Weights], index: jax.Array) -> tuple[tuple[Stream, Weights], None]:
             dy, sums = carry[0], dict(carry[1])
-            joined = {path: _take(stack, index) for path, stack in ring.joined.items()}
-            weights, batch, keys, filled = self._inputs(unit, index, joined)
+            gathered = {path: _take(stack, index) for path, stack in ring.gathered.items()}
+            weights, batch, keys, filled = self._inputs(unit, index, gathered)
             kept = [self._take(r, unit.slot * self._depth + index) for r in ring.residuals]
             gradients, dx = self._backward(weights, kept, dy, dside, batch, keys)
             at, is_busy = unit.chunk * self._depth + index, filled & (unit.microbatch != IDLE)
             for path in sums:
-                gradient = self._sums.reduced(path, gradients[path], self._stages)
+                gradient = self._sums.reduced(path, gradients[path], self._stage_spec)
                 added = self._added(sums[path], gradient, at, is_busy, is_first)
-                sums[path] = self._mode.pin(added, (*self._stages, (), *self._sums.spec(path)[1:]))
+                sums[path] = self._mode.pin(added, (*self._stage_spec, (), *self._sums.spec(path)[1:]))
             return (self._stream.pin_inside(self._unless_empty(filled, dx, dy)), sums), None
 
         dx, sums, _ = self._over_layers(layer, dy, sums, reverse=True)
@@ -127,7 +130,7 @@ class Layers:
     def empty_ring(self) -> Ring:
         """One stage keeps nothing from tick to tick, so its forward loop makes the ring, and nothing is zeroed."""
         places = self._schedule.ring_slots * self._depth
-        shapes = [((k.shape[0], places, *k.shape[1:]), k.dtype) for k in self._kept] if self._stages else []
+        shapes = [((k.shape[0], places, *k.shape[1:]), k.dtype) for k in self._kept] if self._is_pipelined else []
         return Ring([self._pin_ring(jnp.zeros(*shape)) for shape in shapes], {})
 
     def by_stage(self, sums: Weights) -> Weights:
@@ -141,11 +144,11 @@ class Layers:
             x = self._mode.pin(x.reshape(-1, *x.shape[2:]), spec)
             return x if self._schedule.chunks > 1 else self._mode.unpad(x, (self._stack.layers, *x.shape[1:]), spec)
 
-        return {path: as_stack(x, self._sums.spec(path)) for path, x in sums.items()} if self._stages else sums
+        return {path: as_stack(x, self._sums.spec(path)) for path, x in sums.items()} if self._is_pipelined else sums
 
     def zero_aux(self) -> list[Aux]:
         """Sums of the blocks' aux, as `[stages, places, replicas, ...]`."""
-        at, places = len(self._stages), self._schedule.chunks * self._depth
+        at, places = len(self._stage_spec), self._schedule.chunks * self._depth
         return jax.tree.map(lambda x: self._pin_ring(jnp.zeros((*x.shape[:at], places, *x.shape[at:]))), self._aux)
 
     def mean_aux(self, sums: list[Aux]) -> list[Aux]:
@@ -154,7 +157,7 @@ class Layers:
 
         def mean(x: jax.Array) -> jax.Array:
             x = x.reshape(
-                self._table.size, self._replicas.count, *x.shape[len(self._stages + self._replicas.spec) + 1 :]
+                self._table.size, self._replicas.count, *x.shape[len(self._stage_spec + self._replicas.spec) + 1 :]
             )
             return self._mode.pin(x.mean(1), ())[place_of_layer] / self._schedule.microbatches
 
@@ -162,10 +165,10 @@ class Layers:
 
     def _by_stage(self, x: jax.Array, spec: Spec) -> jax.Array:
         """A stack of layers as `[stages, places, ...]`, with zeros in the empty places."""
-        if not self._stages:
+        if not self._is_pipelined:
             return x
         x = self._mode.pin(jnp.pad(x, [(0, self._table.size - len(x))] + [(0, 0)] * (x.ndim - 1)), spec)
-        return self._mode.pin(x.reshape(self._schedule.stages, -1, *x.shape[1:]), (*self._stages, (), *spec[1:]))
+        return self._mode.pin(x.reshape(self._schedule.stages, -1, *x.shape[1:]), (*self._stage_spec, (), *spec[1:]))
 
     # Inside the loops over layers.
 
@@ -180,13 +183,15 @@ class Layers:
             (x, rest), made = loop(layer, start, indices, eager=self._mode.eager, reverse=reverse)
         return self._stream.pin_between(self._stream.pin_inside(x)), rest, made
 
-    def _inputs(self, unit: Unit, index: jax.Array | int, joined: Weights) -> tuple[Weights, Any, jax.Array, jax.Array]:
+    def _inputs(
+        self, unit: Unit, index: jax.Array | int, gathered: Weights
+    ) -> tuple[Weights, Any, jax.Array, jax.Array]:
         """Each stage's weights, batch and keys for the chunk's layer `index`, and whether that place has a layer.
 
-        `joined` has those of the layer's weights whose ZeRO split was undone by layer.
+        `gathered` has those of the layer's weights whose ZeRO split was undone by layer.
         """
         before = self._stack.layers_before
-        stages = jnp.arange(self._schedule.stages) if self._stages else 0
+        stages = jnp.arange(self._schedule.stages) if self._is_pipelined else 0
         layer = (unit.chunk * self._schedule.stages + stages) * self._depth + index
         slices = {path: self._take(x, unit.chunk * self._depth + index) for path, x in self._weights.items()}
 
@@ -195,11 +200,11 @@ class Layers:
             return batch, self._replicas.map(lambda layer, keys: layer_keys(keys, layer, before))(layer, keys)
 
         batch, keys = self._each_stage(data)(jnp.maximum(unit.microbatch, 0), layer)
-        weights = fetched(slices | joined, self._routes, self._mode, self._stages)
+        weights = fetched(slices | gathered, self._routes, self._mode, self._stage_spec)
         return weights, batch, keys, layer < self._stack.layers
 
     def _each_stage(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.vmap(function, spmd_axis_name="pp") if self._stages else function
+        return jax.vmap(function, spmd_axis_name="pp") if self._is_pipelined else function
 
     def _everywhere(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return self._each_stage(self._replicas.map(function))
@@ -214,7 +219,7 @@ class Layers:
         self, sums: jax.Array, x: jax.Array, at: jax.Array, is_busy: jax.Array, is_first: bool = False
     ) -> jax.Array:
         """Adds one layer's value to its place in the sums, on the stages that are busy with a real layer."""
-        if self._stages:  # Selected, not multiplied: an idle stage's values need not be finite.
+        if self._is_pipelined:  # Selected, not multiplied: an idle stage's values need not be finite.
             x = self._each_stage(jnp.where)(is_busy, x, 0 * at)
         return self._put(sums, x if is_first else self._take(sums, at) + x, at)
 
@@ -227,7 +232,7 @@ class Layers:
         """A residual's own dimensions keep whatever split the block gave them."""
         if self._mode.eager:
             return x
-        known = [axes or None for axes in (*self._stages, (), *self._replicas.spec)]
+        known = [axes or None for axes in (*self._stage_spec, (), *self._replicas.spec)]
         spec = PartitionSpec(*known, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - len(known)))
         return jax.lax.with_sharding_constraint(x, NamedSharding(self._mode.mesh, spec))
 

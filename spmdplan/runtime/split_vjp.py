@@ -43,8 +43,8 @@ class SplitVjp:
         return jax.tree.unflatten(self._structure, leaves)((dy, dside))
 
 
-def in_parts(block: BlockFunction, parts: int) -> BlockFunction:
-    """The block, run on each of so many runs of a replica's rows."""
+def on_row_pieces(block: BlockFunction, parts: int) -> BlockFunction:
+    """Splits a replica's rows into that many pieces, and runs the block on each."""
 
     def run(weights: Weights, *by_row: Any) -> tuple[Stream, Aux]:
         size = len(jax.tree.leaves(by_row)[0]) // parts

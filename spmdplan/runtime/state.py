@@ -80,7 +80,7 @@ class StateLayout:
         carried = {path: whole(x.shape, x.dtype) for path, x in self._carried.items()}
         return State(params, optimizer, carried, count, whole(key.shape, key.dtype), whole((), jnp.float32), count)
 
-    def arrange(self, weights: Weights) -> Weights:
+    def in_step_order(self, weights: Weights) -> Weights:
         """From the model's order of layers to the step's, in which each stage's chunks lie together."""
         return {path: self._arranged(path, x) for path, x in weights.items()}
 

@@ -19,26 +19,26 @@ class StreamLayout:
     def __init__(self, replicas: Replicas, shapes: Stream) -> None:
         """`shapes` are those of one microbatch's stream, with the replicas first."""
         self._mode, self._count, self._shapes = replicas.mode, replicas.layout.strategy.pp, shapes
-        self.stages: Spec = (("pp",),) if self._count > 1 else ()  # the spec of the stage dimension
+        self.stage_spec: Spec = (("pp",),) if self._count > 1 else ()
         own = [replicas.inner.rules.spec(names) for names in replicas.layout.stream_dimensions]
         self._inside = [replicas.spec + spec for spec in own]
-        crossing = [wire_spec(spec, self._mode.mesh.shape) for spec in own] if self.stages else own
+        crossing = [wire_spec(spec, self._mode.mesh.shape) for spec in own] if self._count > 1 else own
         self._between = [replicas.spec + spec for spec in crossing]
 
     @property
     def on_all_stages(self) -> Stream:
         """The shapes of a stream for each stage."""
-        first = (self._count,) if self.stages else ()
+        first = (self._count,) if self._count > 1 else ()
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(first + x.shape, x.dtype), self._shapes)
 
     def zeros(self) -> Stream:
         return self.pin_between(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.on_all_stages))
 
     def pin_inside(self, stream: Stream) -> Stream:
-        return self._pin(stream, self.stages, self._inside)
+        return self._pin(stream, self.stage_spec, self._inside)
 
     def pin_between(self, stream: Stream) -> Stream:
-        return self._pin(stream, self.stages, self._between)
+        return self._pin(stream, self.stage_spec, self._between)
 
     def ready_to_cross(self, shared: Stream) -> Stream:
         """It is first pinned as it was made, or the new split would spread back into the work that made it."""
@@ -49,21 +49,21 @@ class StreamLayout:
         pairs = [(stage, (stage + by) % self._count) for stage in range(self._count)]
 
         def moved(x: jax.Array, between: Spec) -> jax.Array:
-            spec = self.stages + between
+            spec = self.stage_spec + between
             [result] = self._mode.per_device(lambda x: [jax.lax.ppermute(x, "pp", pairs)], [(x, spec)], [spec])
             return self._mode.unpad(result, x.shape, spec)
 
-        return _each_leaf(moved, stream, self._between) if self.stages else stream
+        return _each_leaf(moved, stream, self._between) if self._count > 1 else stream
 
     def feed(self, stream: Stream, stage: int, given: Stream) -> Stream:
         """Replaces one stage's stream."""
-        if not self.stages:
+        if self._count == 1:
             return given
         return self.pin_between(jax.tree.map(lambda x, new: jnp.where(self._is(stage, x), new, x), stream, given))
 
     def fetch(self, stream: Stream, stage: int) -> Stream:
         """One stage's stream, shared by all."""
-        if self.stages:
+        if self._count > 1:
             stream = jax.tree.map(lambda x: jax.lax.reduce_sum(jnp.where(self._is(stage, x), x, 0), (0,)), stream)
             stream = self._pin(stream, (), self._between)
         return self._pin(stream, (), self._inside)

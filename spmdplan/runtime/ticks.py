@@ -1,10 +1,15 @@
 """The tick table in the form that the step's loop reads: a pytree of columns, with a row for each tick."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from spmdplan.layout.schedule import IDLE, Half, Schedule
+
+# Starts the name of an event's `cond`. From the rest of that name, `audit` reads in how many ticks it is taken.
+GATE = "runs_in_"
 
 
 class Unit(NamedTuple):
@@ -16,16 +21,45 @@ class Unit(NamedTuple):
 
 
 class Tick(NamedTuple):
-    """One stack's table, or one row of it. All but the first two are IDLE in a tick where that does not happen."""
+    """One stack's table, or one row of it. Each event is IDLE in a tick where it does not happen."""
 
     forward: Unit
     backward: Unit
+    # The events:
     runs_forward: Any
     runs_backward: Any
     enters: Any  # the microbatch that enters the stack's first layer
     leaves: Any  # the one that leaves its last layer
     returns: Any  # the one whose gradient comes back to its last layer
     finishes: Any  # the one whose gradient leaves its first layer
+
+
+class Event(NamedTuple):
+    """Something that happens in some ticks of a loop."""
+
+    microbatch: Any  # in this tick, or IDLE
+    happens: np.ndarray  # for each tick of the loop
+    eager: bool
+
+    def apply(self, change: Callable[..., Any], *values: Any) -> Any:
+        """`change(*values)` if it happens in this tick, and otherwise the values as they are."""
+
+        def unchanged(*values: Any) -> Any:
+            return values[0] if len(values) == 1 else values
+
+        if not self.happens.any() or (self.eager and self.microbatch == IDLE):
+            return unchanged(*values)
+        if self.happens.all() or self.eager:
+            return change(*values)
+        with jax.named_scope(f"{GATE}{self.happens.sum()}_of_{len(self.happens)}"):
+            return jax.lax.cond(self.microbatch != IDLE, change, unchanged, *values)
+
+
+def with_events(row: Tick, table: Tick, eager: bool) -> Tick:
+    """One row of a loop's table, in which each event is an `Event`."""
+    names = (name for name in Tick._fields if not isinstance(getattr(row, name), Unit))
+    events: dict[str, Any] = {name: Event(getattr(row, name), getattr(table, name) != IDLE, eager) for name in names}
+    return row._replace(**events)
 
 
 def ticks_of(schedule: Schedule) -> Tick:

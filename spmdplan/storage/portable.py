@@ -9,8 +9,8 @@ import numpy as np
 
 from spmdplan.errors import InputError
 from spmdplan.model.tree import Weights, is_key
+from spmdplan.runtime.program import Program
 from spmdplan.runtime.state import State
-from spmdplan.runtime.step import Program
 from spmdplan.storage import checksums
 from spmdplan.storage.checkpoint import Entry, Reader
 

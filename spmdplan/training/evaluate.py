@@ -15,7 +15,7 @@ from spmdplan.data.stream import Stream
 from spmdplan.errors import DivergedError, InputError
 from spmdplan.layout.rules import ceil_div
 from spmdplan.model.tree import Weights
-from spmdplan.runtime.step import Program
+from spmdplan.runtime.program import Program
 from spmdplan.training.feed import placed_batches
 
 

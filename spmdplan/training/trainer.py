@@ -16,8 +16,8 @@ from spmdplan.report.plan_report import PlanReport
 from spmdplan.report.progress import progress
 from spmdplan.runtime import hosts
 from spmdplan.runtime.cache import use_compilation_cache
+from spmdplan.runtime.program import Program
 from spmdplan.runtime.state import State
-from spmdplan.runtime.step import Program
 from spmdplan.storage.checkpoint import Reader
 from spmdplan.storage.portable import Portable
 from spmdplan.storage.pretrained import Pretrained
@@ -112,7 +112,7 @@ class Trainer:
     def _first_state(self, program: Program) -> State:
         key = jax.random.key(np.uint32(self._config.train.seed))
         if self._config.model.pretrained is not None:
-            return program.init_with(key, Portable(program).params(self._pretrained.sharded))
+            return program.init_from_weights(key, Portable(program).params(self._pretrained.sharded))
         with ThreadPoolExecutor(1) as pool:  # XLA compiles `init` while Python traces the step, which jit remembers
             init = pool.submit(program.init.lower(key).compile)
             if self._config.train.jit:

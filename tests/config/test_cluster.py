@@ -71,7 +71,8 @@ def edited(**values):
 def test_a_hardware_file_is_read_as_its_writer_meant_like_a_config(encoding):
     path = edited(format='"1"', platform='"GPU"', architecture='"SM90"', memory_gib='"79.2"', device_kinds='"H100"')
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert find_hardware(str(path)) == find_hardware("h100").model_copy(update={"device_kinds": ("H100",), "name": ANY})
+    expected = find_hardware("h100").model_dump() | {"device_kinds": ("H100",), "name": ANY}
+    assert find_hardware(str(path)).model_dump() == expected
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,10 @@ def by_hand(model, key):
         given.append([first, second])
     (total, weight), aux = mixed.exit(model, stream, Context(BATCH, keys))
     side = sum(first.losses["size"] + second.losses["peak"] for first, second in given)
-    return total / weight + side, {"exit": aux, "stacks": [[Aux()], jax.tree.map(lambda *x: jnp.stack(x), *given)]}
+    return total / weight + side, {
+        "exit": aux,
+        "stacks": [[Aux({}, {})], jax.tree.map(lambda *x: jnp.stack(x), *given)],
+    }
 
 
 @cache
@@ -146,6 +149,9 @@ def weighed_by_the_stream(model, stream, context):
         (giving(lambda stream, aux: aux._replace(losses={"each": stream["x"].mean((1, 2))})), "return its mean"),
         (giving(lambda stream, aux: Aux(metrics=aux.metrics | {"each": stream["x"].mean((1, 2))})), "each row"),
         (with_router(lambda layer, stream, context: (stream["x"], Aux()), None), "must keep the shape"),
+        (with_router(lambda layer, stream, context: stream, None), "must return the stream and an Aux"),
+        (replace(PARTS, entry=lambda *given: mixed.entry(*given) | {"gain": jnp.ones(5)}), "rows first"),
+        (replace(PARTS, exit=lambda model, *_: jnp.square(model.router.scores[...]).sum()), "reads router.scores"),
         (replace(PARTS, stacks=PARTS.stacks + PARTS.stacks[:1]), "two stacks pick dense"),
         (replace(with_router(), exit=weighed_by_the_stream), "must not depend on the stream"),
     ],
@@ -153,6 +159,47 @@ def weighed_by_the_stream(model, stream, context):
 def test_parts_that_cannot_be_trained_exactly_are_refused(parts, message):
     with pytest.raises(spmdplan.InputError, match=message):
         job_of(parts)
+
+
+def test_op_by_op_a_block_with_no_aux_still_updates_its_state():
+    def count(layer, metrics):
+        return layer | {"state": {"steps": layer["state"]["steps"] + 1}}
+
+    block = Block(lambda model: model, lambda layer, x, context: (x * layer["params"]["gain"], Aux()), count)
+    parts = replace(
+        PARTS, entry=lambda _, context: context.batch, stacks=(Stack((block,)),), exit=lambda _, x, c: x.mean()
+    )
+    model, x = {"params": {"gain": jnp.ones((2, 3))}, "state": {"steps": jnp.zeros(2)}}, jnp.ones((4, 3))
+    job = spmdplan.parallelize(lambda key: model, parts.loss, optax.sgd(0.1), x, stages=parts, **pinned())
+    state = job.init(jax.random.key(0))
+    with jax.disable_jit():
+        state, _ = job.step(state, x)
+    assert job.params(state)["state"]["steps"].tolist() == [1, 1]
+
+
+def with_second_leaf(head):
+    """The second leaf of the stream comes from a weight, and no block uses it. The entry casts every weight."""
+
+    def embed(params, batch, keys):
+        params = jax.tree.map(lambda x: x.astype(batch.dtype), params)
+        return batch, batch - params["mean"]
+
+    stages = spmdplan.Stages(lambda p: p["stack"], embed, lambda w, x, batch, keys: (x[0] @ w, x[1]), head)
+    params = {"mean": jnp.ones(3), "stack": jnp.ones((2, 3, 3)), "out": jnp.ones(3)}
+    return spmdplan.parallelize(
+        lambda key: params, stages.loss, optax.adamw(0.1), jnp.ones((4, 3)), stages=stages, **pinned()
+    )
+
+
+def test_a_weight_that_reaches_only_an_unused_leaf_of_the_stream_is_noted():
+    job = with_second_leaf(lambda params, x, batch: (x[0] @ params["out"]).mean())
+    assert any(note.endswith("decay changes: mean") for note in job.plan.to_dict()["notes"])
+    assert job.verify().ok
+
+
+def test_state_that_reaches_the_heads_aux_through_the_stream_is_not_trained_in_silence():
+    with pytest.raises(spmdplan.InputError, match="mean looks like state"):
+        with_second_leaf(lambda params, x, batch: (x[0].mean(), x[1].mean(0)))
 
 
 @pytest.mark.every_jax

@@ -99,7 +99,7 @@ def test_the_state_is_donated_and_a_batch_of_another_shape_is_refused_first():
 
 def test_a_job_with_compiler_options_runs_inside_a_users_own_scan(monkeypatch):
     options = {"xla_backend_optimization_level": 1}
-    monkeypatch.setattr("spmdplan.runtime.step.init_options", lambda mesh: options)
+    monkeypatch.setattr("spmdplan.runtime.program.init_options", lambda mesh: options)
     pins = pinned(hardware_file(compiler_options=options), fsdp=2)
     job, key = spmdplan.parallelize(init, squares, optax.sgd(0.1), BATCH, **pins), jax.random.key(0)
     assert job._program.options == options

@@ -65,7 +65,7 @@ def dense(layer, stream, context):
 
 def attend(layer, stream, context):
     y = nn.combine(nn.causal_attention(*nn.project(stream["x"], layer.query, layer.key, layer.value)), layer.out)
-    return stream | {"x": stream["x"] + y}, Aux(losses={"size": 0.05 * jnp.square(y).mean()})
+    return stream | {"x": stream["x"] + y}, Aux(losses={"size": 0.05 * jnp.square(y).mean()}, metrics={})
 
 
 def route(layer, stream, context):

@@ -98,13 +98,14 @@ class Space:
 
     def sharings(self, shape: Strategy, microbatches: int) -> list[Sharing]:
         """The ways to share out the state."""
-        stages = 2 if microbatches == shape.pp == 1 else 3  # ZeRO 1 already scatters a lone microbatch's gradients
-        key = shape.model_sizes, stages
+        # In a single pass ZeRO 1 already scatters the gradients, so ZeRO 2 would be the same.
+        zero_levels = 2 if microbatches == shape.pp == 1 else 3
+        key = shape.model_sizes, zero_levels
         if key not in self._sharings:
             self._sharings[key] = [
                 Sharing(mesh.sizes, zero)
                 for mesh in self._meshes[shape.model_sizes]
-                for zero in _options(self.pins.zero, range(stages if mesh.active(COPY_AXES) else 1))
+                for zero in _options(self.pins.zero, range(zero_levels if mesh.active(COPY_AXES) else 1))
             ]
         return self._sharings[key]
 
