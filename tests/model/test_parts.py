@@ -150,7 +150,10 @@ def weighed_by_the_stream(model, stream, context):
         (giving(lambda stream, aux: Aux(metrics=aux.metrics | {"each": stream["x"].mean((1, 2))})), "each row"),
         (with_router(lambda layer, stream, context: (stream["x"], Aux()), None), "must keep the shape"),
         (with_router(lambda layer, stream, context: stream, None), "must return the stream and an Aux"),
-        (replace(PARTS, entry=lambda *given: mixed.entry(*given) | {"gain": jnp.ones(5)}), "rows first"),
+        (
+            replace(PARTS, stacks=PARTS.stacks[:1], entry=lambda *given: mixed.entry(*given) | {"gain": jnp.ones(5)}),
+            "rows first",
+        ),
         (replace(PARTS, exit=lambda model, *_: jnp.square(model.router.scores[...]).sum()), "reads router.scores"),
         (replace(PARTS, stacks=PARTS.stacks + PARTS.stacks[:1]), "two stacks pick dense"),
         (replace(with_router(), exit=weighed_by_the_stream), "must not depend on the stream"),
