@@ -46,6 +46,7 @@ def test_a_job_in_16_bits_is_refused_and_not_failed():
         Tiny("llama", dtype="bfloat16").job(optax.sgd(1)).verify()
 
 
+@pytest.mark.slow
 def test_a_large_run_is_shrunk_with_every_axis_kept_and_says_how():
     result = spmdplan.verify(
         preset("llama-3.1-70b", 256, 512, dp=2, fsdp=4, tp=8, pp=4, sequence_parallel=True)

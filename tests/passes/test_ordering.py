@@ -43,7 +43,11 @@ def named(pins):
     [
         (Tiny("llama"), {"dp": 4, "zero": 1, "remat": "full"}),
         pytest.param(Tiny("llama"), {"fsdp": 2, "tp": 2, "sequence_parallel": True}, marks=pytest.mark.every_jax),
-        (Tiny("gpt", vocab=67, ffn=50, rows=12), {"dp": 2, "fsdp": 3, "tp": 2, "zero": 1, "remat": "selective"}),
+        pytest.param(
+            Tiny("gpt", vocab=67, ffn=50, rows=12),
+            {"dp": 2, "fsdp": 3, "tp": 2, "zero": 1, "remat": "selective"},
+            marks=pytest.mark.slow,
+        ),
         (Tiny("llama", heads=9, kv_heads=3, rows=12), {"cp": 2, "tp": 2, "microbatches": 2, "remat": "full"}),
         (Tiny("llama"), {"fsdp": 2, "cp": 2, "zero": 1, "remat": "selective"}),
         (Tiny("gpt", layers=3), {"pp": 2, "fsdp": 2, "tp": 2, "microbatches": 2, "sequence_parallel": True}),

@@ -71,10 +71,10 @@ def test_a_bad_budget_or_count_is_refused(question):
         spmdplan.plan(preset("gpt2", 8, 8, length=1024), **question)
 
 
-@pytest.mark.parametrize("devices", [7, 8])
-def test_the_devices_advised_are_the_fewest_whole_nodes_that_fit(devices):
-    remedies = spmdplan.plan(preset("llama-3.1-70b", devices, 512, 8192)).to_dict()["remedies"]
-    assert "use cluster.devices = 24" in remedies
+def test_the_devices_advised_are_the_fewest_whole_nodes_that_fit():
+    for devices in (7, 8):
+        remedies = spmdplan.plan(preset("llama-3.1-70b", devices, 512, 8192)).to_dict()["remedies"]
+        assert "use cluster.devices = 24" in remedies
     assert [spmdplan.plan(preset("llama-3.1-70b", count, 512, 8192)).fits for count in (16, 24)] == [False, True]
 
 

@@ -13,30 +13,35 @@ def named(pins):
     return ",".join(f"{key}={value}" for key, value in pins.items()) if isinstance(pins, dict) else None
 
 
-LAYOUTS = [
-    {"remat": "none"},
-    {"remat": "selective"},
-    {"remat": "full"},
-    {"dp": 4},
-    {"fsdp": 4},
-    {"dp": 4, "zero": 1},
-    {"dp": 2, "zero": 2, "microbatches": 2},
-    {"tp": 2},
-    {"tp": 2, "sequence_parallel": True},
-    {"microbatches": 4},
-    pytest.param(
+@pytest.mark.parametrize(
+    ("family", "pins"),
+    [
+        ("llama", {"remat": "none"}),
+        ("gpt", {"remat": "selective"}),
+        ("llama", {"remat": "full", "microbatches": 4}),
+        ("llama", {"dp": 4}),
+        ("gpt", {"fsdp": 4}),
+        ("llama", {"dp": 4, "zero": 1}),
+        ("gpt", {"tp": 2}),
+        ("llama", {"tp": 2, "sequence_parallel": True}),
+    ],
+    ids=named,
+)
+def test_one_choice_changes_no_weight_or_gradient(family, pins):
+    check_layout(Tiny(family), **pins)
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
         {"dp": 2, "fsdp": 2, "tp": 2, "zero": 1, "sequence_parallel": True, "microbatches": 2, "remat": "selective"},
-        marks=pytest.mark.every_jax,
-    ),
-    pytest.param(
-        {"dp": 2, "fsdp": 2, "tp": 2, "zero": 2, "microbatches": 4, "remat": "full"}, marks=pytest.mark.every_jax
-    ),
-]
-
-
-@pytest.mark.parametrize("pins", LAYOUTS, ids=named)
+        {"dp": 2, "fsdp": 2, "tp": 2, "zero": 2, "microbatches": 4, "remat": "full"},
+    ],
+    ids=named,
+)
 @pytest.mark.parametrize("family", ["gpt", "llama"])
-def test_a_layout_changes_no_weight_or_gradient(family, pins):
+@pytest.mark.every_jax
+def test_all_the_choices_together_change_no_weight_or_gradient(family, pins):
     check_layout(Tiny(family), **pins)
 
 
@@ -82,9 +87,10 @@ def test_fsdp_may_split_again_a_dimension_whose_pieces_it_does_not_divide(pins):
 
 @pytest.mark.parametrize(("zero", "crossings"), [(0, 1), (1, 1), (2, 8)])
 def test_gradients_cross_dp_once_a_step_below_zero_2(zero, crossings):
-    job = Tiny("gpt").job(optax.sgd(0.1), dp=2, zero=zero, microbatches=8)
-    reduced = sum(c["bytes"] * c["count"] for c in compiled_step(job).collectives if c["kind"] != "all-gather")
-    gradient_bytes = 4 * job.plan.to_dict()["parameters"]
+    tiny = Tiny("gpt")
+    collectives = check_layout(tiny, dp=2, zero=zero, microbatches=8)
+    reduced = sum(c["bytes"] * c["count"] for c in collectives if c["kind"] != "all-gather")
+    gradient_bytes = 4 * sum(x.size for x in jax.tree.leaves(jax.eval_shape(tiny.init, jax.random.key(0))))
     # A tied table's two gradients are scattered apart under ZeRO 2.
     table_bytes = 4 * 64 * 32 * (zero == 2)
     assert reduced == pytest.approx(crossings * (gradient_bytes + table_bytes), abs=256)

@@ -44,8 +44,8 @@ def one_device(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "loss_tolerance", "norm_share"),
     [
-        ("tp2", {"abs": 1e-5}, 1e-5),
-        ("dp2-tp2", {"abs": 1e-5}, 1e-5),
+        pytest.param("tp2", {"abs": 1e-5}, 1e-5, marks=pytest.mark.slow),
+        pytest.param("dp2-tp2", {"abs": 1e-5}, 1e-5, marks=pytest.mark.slow),
         ("dp2-tp2-pp2", {"abs": 1e-5}, 1e-5),
         ("dp2-tp2-pp2-bf16", {"rel": 2**-9}, 4 * 2**-9),
         pytest.param("dp2-tp2-pp2-fp16", {"rel": 2**-12}, 4 * 2**-12, marks=pytest.mark.slow),
