@@ -66,11 +66,13 @@ def test_the_time_is_traced_to_the_models_lines_and_an_unknown_option_is_dropped
 
 
 def test_a_planted_bad_sharding_fails_and_is_traced_to_its_line(monkeypatch):
+    """JAX 0.10 names the line that wants the array whole, and 0.12 the one that left it split. Here they are one."""
     combine = spmdplan.nn.combine
 
     def gathering(x, weight):
         if isinstance(mode := current_mode(), Sharded):
-            x = jax.lax.with_sharding_constraint(x, NamedSharding(mode.mesh, P()))
+            for spec in (P(None, None, "tp"), P()):
+                x = jax.lax.with_sharding_constraint(x, NamedSharding(mode.mesh, spec))
         return combine(x, weight)
 
     monkeypatch.setattr(spmdplan.nn, "combine", gathering)
