@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -14,11 +15,12 @@ from spmdplan.model.tree import is_key
 from spmdplan.passes.jaxprs import body_key, opened
 
 _REAL = (jnp.floating, jnp.integer, jnp.bool)
+_name_of = cache(str)  # NumPy works out a dtype's name anew each time
 
 
 def tensor_of(aval: Any) -> Tensor:
     itemsize = 8 if is_key(aval) else aval.dtype.itemsize
-    return Tensor(tuple(aval.shape), str(aval.dtype), itemsize, is_mutable=isinstance(aval, jax.ref.AbstractRef))
+    return Tensor(tuple(aval.shape), _name_of(aval.dtype), itemsize, is_mutable=isinstance(aval, jax.ref.AbstractRef))
 
 
 def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1) -> list[Tensor]:

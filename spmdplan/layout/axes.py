@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 
 Axes = tuple[str, ...]
 
@@ -40,6 +41,7 @@ def _in_mesh_order(is_wanted: Callable[[Axis], bool]) -> Axes:
     return tuple(axis.name for axis in sorted(AXES, key=lambda axis: axis.depth) if is_wanted(axis))
 
 
+@cache
 def axes_that_split(name: str | None) -> Axes:
     return _in_mesh_order(lambda axis: axis.splits == name)
 

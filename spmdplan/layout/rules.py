@@ -36,13 +36,17 @@ class Rules:
 
 def ways(axes: Iterable[str], sizes: AxisSizes) -> int:
     """How many pieces these axes cut a dimension into."""
-    return math.prod([sizes[axis] for axis in axes])
+    pieces = 1
+    for axis in axes:  # a search calls this 100,000 times, and a loop is faster than `math.prod` of a list
+        pieces *= sizes[axis]
+    return pieces
 
 
 def axes_of(spec: Spec) -> Axes:
     return tuple(axis for axes in spec for axis in axes)
 
 
+@cache
 def added_axes(before: Spec, after: Spec) -> Axes:
     """The axes that split a tensor under the second spec and not under the first."""
     return tuple([axis for old, new in zip(before, after) if old != new for axis in new if axis not in old])

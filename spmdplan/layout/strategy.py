@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from spmdplan.layout.axes import AXIS_NAMES, COPY_AXES, MESH_AXES, ROW_AXES, Axes
+from spmdplan.layout.rules import ways
 
 Remat = Literal["none", "selective", "full"]
 ScheduleName = Literal["1f1b", "gpipe"]
@@ -46,10 +47,10 @@ class Strategy:
     def devices(self) -> int:
         return math.prod(self.sizes.values())
 
-    @cached_property
+    @property
     def row_ways(self) -> int:
         """Among how many devices the batch's rows are shared out."""
-        return math.prod([self.sizes[axis] for axis in ROW_AXES])
+        return ways(ROW_AXES, self.sizes)
 
     @cached_property
     def model_sizes(self) -> tuple[int, ...]:

@@ -37,7 +37,7 @@ class Price:
     seconds: dict[str, float]
     mesh_order: Axes = MESH_AXES
 
-    @cached_property
+    @property
     def step_seconds(self) -> float:
         return sum(self.seconds.values())
 

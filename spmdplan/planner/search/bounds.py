@@ -1,5 +1,6 @@
 """Prices that no strategy under a partial choice can beat. Each term is one of the exact price's, or less."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,9 @@ from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import ROW_PARTS
 from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.cost.route_price import itemsize_of
-from spmdplan.planner.cost.timing import memory_seconds, seconds_by_axis
+from spmdplan.planner.cost.timing import Links, memory_seconds, seconds_by_axis
 from spmdplan.planner.search.space import Sharing, Space
-from spmdplan.planner.search.unit_route import unit_cost
+from spmdplan.planner.search.unit_route import Traffic, unit_cost
 
 _SLACK = 1 - 1e-9  # so that rounding cannot lift a bound above the price that it bounds
 
@@ -183,33 +184,35 @@ class Bounds:
         return elements, min(dtypes, key=itemsize_of)
 
     def _sharings_of(self, shape: Strategy) -> list[_StateFloor]:
-        key = shape.model_sizes, shape.microbatches == 1
+        key = shape.model_sizes, shape.is_one_pass
         if key not in self._sharings:
-            choices = self._space.sharings(shape, shape.microbatches)
-            self._sharings[key] = [self._state_floor(sharing, shape.microbatches) for sharing in choices]
+            self._sharings[key] = list(self._state_floors(shape))
         return self._sharings[key]
 
-    def _state_floor(self, sharing: Sharing, microbatches: int) -> _StateFloor:
-        strategy = Strategy(sharing.sizes, sharing.zero, microbatches=microbatches)
-        # It serves every count of microbatches, and where their cut has a limit, some counts have no replicas of rows.
+    def _state_floors(self, shape: Strategy) -> Iterator[_StateFloor]:
+        pricer, (elements, dtype) = self._pricer, self._layer_gradients
+        whole = pricer.whole_state_bytes
+        on_a_stage = self._element_runs(shape, self._depths) / shape.pp
+        # They serve every count of microbatches, and where their cut has a limit, some counts have no replicas of rows.
         may_lack_replicas = self._graph.cuts.limit(BATCH) is not None
-        replicas = self._pricer.parts.replica_axes(strategy)
-        if may_lack_replicas and any(axis in COPY_AXES for axis in strategy.active(ROW_AXES)):
-            replicas = ()
-        elements, dtype = self._layer_gradients
-        unit = unit_cost(strategy, replicas, dtype)
 
-        whole, parts = self._pricer.whole_state_bytes, ways(COMPUTE_AXES, strategy.sizes)
-        state_bytes = (whole["parameters"] + whole["optimizer"]) // (parts * unit.stored_ways)
-        state_bytes += whole["gradients"] // (parts * unit.gradient_ways)
-        if not any(elements) or may_lack_replicas:
-            return _StateFloor(sharing, state_bytes)
+        choices = self._space.sharings(shape, shape.microbatches)
+        for sizes, sharings in itertools.groupby(choices, lambda sharing: sharing.sizes):
+            mesh, parts = Strategy(sizes, microbatches=shape.microbatches), ways(COMPUTE_AXES, sizes)
+            replicas, links = pricer.parts.replica_axes(mesh), pricer.best_links(mesh)
+            if may_lack_replicas and any(axis in COPY_AXES for axis in mesh.active(ROW_AXES)):
+                replicas = ()
+            for sharing in sharings:
+                unit = unit_cost(mesh, sharing.zero, replicas, dtype)
+                state_bytes = (whole["parameters"] + whole["optimizer"]) // (parts * unit.stored_ways)
+                state_bytes += whole["gradients"] // (parts * unit.gradient_ways)
+                if not any(elements) or may_lack_replicas:
+                    yield _StateFloor(sharing, state_bytes)
+                    continue
+                each_use, each_step = _gather_seconds(links, unit.each_use), _gather_seconds(links, unit.each_step)
+                handling = memory_seconds(pricer.cluster, unit.handling_bytes)
+                yield _StateFloor(sharing, state_bytes, each_use, handling, on_a_stage * each_step)
 
-        links = self._pricer.best_links(strategy)
-        each_use, each_step = (
-            sum([links.seconds("all-gather", axes, size, calls=0) for axes, size in traffic.items()])
-            for traffic in (unit.each_use, unit.each_step)
-        )
-        handling = memory_seconds(self._pricer.cluster, unit.handling_bytes)
-        on_a_stage = self._element_runs(strategy, self._depths) / strategy.pp
-        return _StateFloor(sharing, state_bytes, each_use, handling, on_a_stage * each_step)
+
+def _gather_seconds(links: Links, traffic: Traffic) -> float:
+    return sum([links.seconds("all-gather", axes, size, calls=0) for axes, size in traffic.items()])

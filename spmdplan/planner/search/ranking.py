@@ -114,10 +114,12 @@ class Search:
         batching = space.batching(shape)
         sizes = {count: len(chunks) * len(space.sharings(shape, count)) for count, chunks in batching.items()}
         each = sum(sizes.values())
+        first = replace(shape, remat=space.remats[0], microbatches=next(iter(batching)))
 
         def fewest(remat: Remat) -> list[Strategy]:
-            """One microbatch reduces its gradients otherwise than several do; of several, the fewest is the bound."""
-            return [replace(shape, remat=remat, microbatches=count) for count in list(batching)[:2]]
+            """One pass sums its gradients otherwise than several do. Of several, the fewest is the bound."""
+            counts = list(batching)[: 2 if first.is_one_pass else 1]
+            return [replace(shape, remat=remat, microbatches=count) for count in counts]
 
         def policies(remat: Remat, *slower: Remat) -> Iterator[_Branch]:
             floor = min(
@@ -133,7 +135,6 @@ class Search:
                 floor = bounds.best_price(strategy, bounds.for_microbatches(strategy))
                 yield _Branch(floor, sizes[count], partial(self._schedules, strategy))
 
-        first = replace(shape, remat=space.remats[0], microbatches=next(iter(batching)))
         floor = bounds.bare_price(first, bounds.for_shape(first))
         return _Branch(floor, len(space.remats) * each, partial(policies, *space.remats))
 

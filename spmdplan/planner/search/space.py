@@ -75,7 +75,7 @@ class Space:
 
     @cached_property
     def mesh_count(self) -> int:
-        return sum(len(self._meshes[model_sizes]) for model_sizes in {shape.model_sizes for shape in self.shapes()})
+        return sum(len(meshes) for meshes in self._meshes.values() if self.batching(meshes[0]))
 
     @property
     def remats(self) -> Sequence[Remat]:
@@ -136,14 +136,12 @@ class Space:
         return meshes
 
     def _factorisations(self, devices: int, axes: Sequence[str]) -> Iterator[tuple[int, ...]]:
-        if not axes:
-            if devices == 1:
-                yield ()
-            return
-        pinned = getattr(self.pins, axes[0])
-        for size in divisors(devices):
-            if size == pinned or (pinned is None and self._can_use(axes[0], size)):
-                yield from ((size, *rest) for rest in self._factorisations(devices // size, axes[1:]))
+        axis, *others = axes
+        pinned = getattr(self.pins, axis)
+        for size in divisors(devices) if others else [devices]:
+            if size == pinned or (pinned is None and self._can_use(axis, size)):
+                for rest in self._factorisations(devices // size, others) if others else [()]:
+                    yield size, *rest
 
     def _can_use(self, axis: str, size: int) -> bool:
         if size > 1 and axis in axes_that_split(LENGTH):

@@ -1,10 +1,10 @@
 """The least that a layer's weight can cost for each of its elements, found by pricing an ideal weight's route."""
 
-from collections import Counter
+from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
-from spmdplan.layout.axes import DATA_AXES, GATHER_AXES, Axes
+from spmdplan.layout.axes import DATA_AXES, GATHER_AXES, MESH_AXES, Axes
 from spmdplan.layout.route import Placement, Route, When, route_of
 from spmdplan.layout.rules import ways
 from spmdplan.layout.strategy import Strategy
@@ -25,24 +25,25 @@ class UnitCost(NamedTuple):
     each_step: Traffic
 
 
-def unit_cost(strategy: Strategy, replica_axes: Axes, gradient_dtype: str) -> UnitCost:
-    """The other axes only change how large the weight is, so strategies that differ in those share one result."""
-    sizes = tuple([strategy.sizes[axis] for axis in DATA_AXES])
-    return _unit_cost(sizes, strategy.zero, strategy.is_one_pass, replica_axes, gradient_dtype)
+def unit_cost(mesh: Strategy, zero: int, replica_axes: Axes, gradient_dtype: str) -> UnitCost:
+    """The other axes only change how large the weight is, so meshes that differ in those share one result."""
+    sizes = tuple([mesh.sizes[axis] for axis in DATA_AXES])
+    return _unit_cost(sizes, zero, mesh.is_one_pass, replica_axes, gradient_dtype)
 
 
 @lru_cache(maxsize=2**14)
 def _unit_cost(sizes: tuple[int, ...], zero: int, is_one_pass: bool, replica_axes: Axes, dtype: str) -> UnitCost:
     """The ideal weight has 16 bits, and every axis splits it without padding."""
-    strategy = Strategy.of(**dict(zip(DATA_AXES, sizes)), zero=zero, microbatches=1 if is_one_pass else 2)
+    mesh = dict.fromkeys(MESH_AXES, 1) | dict(zip(DATA_AXES, sizes))
+    strategy = Strategy(mesh, zero, microbatches=1 if is_one_pass else 2)
     gathered, elements = strategy.active(GATHER_AXES), strategy.devices
     compute, held, stored = ((), ()), ((), gathered), ((), gathered + strategy.zero_axes)
     place = Placement((), (1, elements), compute, held, stored, _NARROWEST, _NARROWEST, stacked=True, trained=True)
     route = route_of(place, strategy, replica_axes, dtype)
     price = RoutePrice("", route, strategy)
 
-    def sent(*when: When) -> Counter[Axes]:
-        totals: Counter[Axes] = Counter()
+    def sent(*when: When) -> Traffic:
+        totals: Traffic = defaultdict(int)
         for collective in (*price.gathers(*when), *price.sums(when[0])):
             passes = 2 if collective.kind == "all-reduce" else 1
             totals[collective.axes] += passes * collective.count * collective.bytes
@@ -58,7 +59,7 @@ def _unit_cost(sizes: tuple[int, ...], zero: int, is_one_pass: bool, replica_axe
     )
 
 
-def _or_cheaper(sent: Counter[Axes], route: Route, strategy: Strategy, gradient_bytes: int) -> Counter[Axes]:
+def _or_cheaper(sent: Traffic, route: Route, strategy: Strategy, gradient_bytes: int) -> Traffic:
     """Adds the least that the compiler's own sums take, and allows for a weight that is not split at all."""
     gathered = route.moves[-1].axes
     if unreplicated := route.unreplicated_axes:  # such a sum is at least a scatter
