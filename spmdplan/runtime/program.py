@@ -32,7 +32,7 @@ class Program:
         self._objective, self.layout, self.mesh = objective, layout, mesh
         mode = Sharded(mesh, layout.rules, eager, attention, ordered=layout.pace is not None)
         self.state_layout = StateLayout(objective, layout, mode)
-        self._step = Step(objective, layout, mode, self.state_layout)
+        self._body = Step(objective, layout, mode, self.state_layout)
         self.first_loss_scale = initial_loss_scale(nominal_weight(objective.batch)) if layout.loss_scaling else 1.0
 
         whole, by_row = sharding(mesh, ()), sharding(mesh, layout.rules.spec([BATCH]))
@@ -53,12 +53,12 @@ class Program:
 
         # The metrics' shardings are left open, so that an aux with rows stays split.
         step = partial(
-            jax.jit, self._step.run, in_shardings=(of_state, by_row), out_shardings=(of_state, None), donate_argnums=0
+            jax.jit, self._step, in_shardings=(of_state, by_row), out_shardings=(of_state, None), donate_argnums=0
         )
         self.options = known_options(layout.compiler_options, mesh)
         self.dropped_options = [name for name in layout.compiler_options if name not in self.options]
         self.jitted_step = step(compiler_options=self.options or None)
-        self.step: Callable[[State, Any], tuple[State, Metrics]] = self._step.run if eager else self.jitted_step
+        self.step: Callable[[State, Any], tuple[State, Metrics]] = self._step if eager else self.jitted_step
         # These two are for use inside a caller's own jit, where JAX takes no compiler options.
         self.nested_init, self.nested_step = init(), step()
 
@@ -68,6 +68,10 @@ class Program:
     def compile(self) -> None:
         """Compiles the step now, so that the first step's time does not include compiling."""
         self.step = self.lowered().compile()
+
+    def _step(self, state: State, batch: Any) -> tuple[State, Metrics]:
+        """Profiles and the compile cache name the program after this method."""
+        return self._body.run(state, batch)
 
     def _init(self, key: jax.Array) -> State:
         weights, carried = self._objective.initial(key)
@@ -95,12 +99,12 @@ class Program:
     def _loss(self, stored: Weights, batch: Any) -> jax.Array:
         """The step's own loss. Nothing reads the gradients, so the compiler drops their work."""
         masters = self.state_layout.unpad_params(stored)
-        return self._step.both_ways(masters, {}, batch, jax.random.key(0), jnp.float32(1)).loss
+        return self._body.both_ways(masters, {}, batch, jax.random.key(0), jnp.float32(1)).loss
 
     def _gradients(
         self, weights: Weights, carried: Weights, batch: Any, key: jax.Array
     ) -> tuple[jax.Array, Weights, SideResults]:
         """For `verify`: the step's own loss, gradients, aux and new state, taken and given in the model's shapes."""
         masters = self.state_layout.in_step_order(weights)
-        loss, gradients, side_results = self._step.both_ways(masters, carried, batch, key, jnp.float32(1))
+        loss, gradients, side_results = self._body.both_ways(masters, carried, batch, key, jnp.float32(1))
         return loss, self.state_layout.in_model_order(gradients), side_results
