@@ -137,13 +137,17 @@ class Space:
 
     def _factorisations(self, devices: int, axes: Sequence[str]) -> Iterator[tuple[int, ...]]:
         axis, *others = axes
-        pinned = getattr(self.pins, axis)
-        for size in divisors(devices) if others else [devices]:
-            if size == pinned or (pinned is None and self._can_use(axis, size)):
-                for rest in self._factorisations(devices // size, others) if others else [()]:
-                    yield size, *rest
+        if not others:  # the last axis takes all that is left
+            if self._can_use(axis, devices):
+                yield (devices,)
+            return
+        for size in divisors(devices):
+            if self._can_use(axis, size):
+                yield from ((size, *rest) for rest in self._factorisations(devices // size, others))
 
     def _can_use(self, axis: str, size: int) -> bool:
+        if (pinned := getattr(self.pins, axis)) is not None:
+            return size == pinned
         if size > 1 and axis in axes_that_split(LENGTH):
             return all(length % size == 0 for length in self._lengths) and not self._graph.cuts.refusal(LENGTH, size)
         return size == 1 or axis not in axes_that_split(LAYERS) or size <= max(self._depths, default=0)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
-from spmdplan.layout.axes import DATA_AXES, GATHER_AXES, MESH_AXES, Axes
+from spmdplan.layout.axes import DATA_AXES, GATHER_AXES, Axes
 from spmdplan.layout.route import Placement, Route, When, route_of
 from spmdplan.layout.rules import ways
 from spmdplan.layout.strategy import Strategy
@@ -34,8 +34,7 @@ def unit_cost(mesh: Strategy, zero: int, replica_axes: Axes, gradient_dtype: str
 @lru_cache(maxsize=2**14)
 def _unit_cost(sizes: tuple[int, ...], zero: int, is_one_pass: bool, replica_axes: Axes, dtype: str) -> UnitCost:
     """The ideal weight has 16 bits, and every axis splits it without padding."""
-    mesh = dict.fromkeys(MESH_AXES, 1) | dict(zip(DATA_AXES, sizes))
-    strategy = Strategy(mesh, zero, microbatches=1 if is_one_pass else 2)
+    strategy = Strategy.of(**dict(zip(DATA_AXES, sizes)), zero=zero, microbatches=1 if is_one_pass else 2)
     gathered, elements = strategy.active(GATHER_AXES), strategy.devices
     compute, held, stored = ((), ()), ((), gathered), ((), gathered + strategy.zero_axes)
     place = Placement((), (1, elements), compute, held, stored, _NARROWEST, _NARROWEST, stacked=True, trained=True)
