@@ -20,9 +20,11 @@ from spmdplan.errors import InputError
 from spmdplan.job import Job
 from spmdplan.layout.axes import MESH_ORDERS
 from spmdplan.layout.cluster import Cluster
+from spmdplan.layout.mesh import without_ambient_mesh
 from spmdplan.model.objective import Objective
 from spmdplan.model.stages import Stages
-from spmdplan.planner.plan import Plan, layout_of, make_plan, report_of, trace, with_report
+from spmdplan.planner.finding import plan_own_model
+from spmdplan.planner.plan import Plan, layout_of, make_plan, report_of, trace, with_report, without_garbage_collection
 from spmdplan.planner.saved import SavedPlan
 from spmdplan.planner.sizing import budget, compared
 from spmdplan.report.plan_report import ClusterDescription
@@ -52,9 +54,10 @@ def parallelize(
     table = read_table("cluster", ClusterTable, cluster or {})
     pinned = read_table("parallel", Pins, pins)
     dtype = recipe.DTYPES[read_table("train", Gradients, {"gradient_dtype": gradient_dtype}).gradient_dtype]
-    objective = Objective(init, loss, optimizer, batch, stages, dtype)
-    resolved = resolve_cluster(table)
-    return Job(objective, table, make_plan(trace(objective, resolved, pinned), resolved, pinned), batch)
+    with without_ambient_mesh(), without_garbage_collection(), jax.disable_jit(False):
+        written = Objective(init, loss, optimizer, batch, stages, dtype)
+        objective, planned = plan_own_model(written, resolve_cluster(table), pinned)
+    return Job(objective, table, planned, batch)
 
 
 def plan(

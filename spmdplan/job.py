@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from spmdplan.checks.audit import Audit, audit_plan
 from spmdplan.checks.targets import Target, absent_target
@@ -15,12 +16,13 @@ from spmdplan.checks.verify import Verification, verify_program
 from spmdplan.config.cluster import attached_devices, named_hardware, resolve_cluster
 from spmdplan.config.schema import ClusterTable
 from spmdplan.errors import DoesNotFitError, InputError
-from spmdplan.layout.mesh import build_mesh
+from spmdplan.layout.mesh import build_mesh, sharding, without_ambient_mesh
 from spmdplan.model.objective import Objective
 from spmdplan.model.tree import is_key
 from spmdplan.planner.plan import Plan, layout_of, report_of, require_fit
 from spmdplan.report.units import size
 from spmdplan.runtime.program import Program
+from spmdplan.runtime.starting import state_from
 from spmdplan.runtime.state import State
 from spmdplan.storage.checkpoint import Reader, save_over
 from spmdplan.storage.portable import Portable
@@ -37,6 +39,7 @@ class Job:
         return self._plan
 
     @cached_property
+    @without_ambient_mesh()
     def _program(self) -> Program:
         layout = layout_of(self.plan)
         mesh = build_mesh(layout.strategy, attached_devices(self._cluster), layout.mesh_order)
@@ -46,14 +49,36 @@ class Job:
     def _eager_program(self) -> Program:
         return Program(self._objective, layout_of(self.plan), self._program.mesh, eager=True)
 
-    def init(self, key: jax.Array) -> State:
-        """The state, made already sharded. Its parameters are those of `init(key)`, on any layout."""
+    @property
+    def mesh(self) -> Mesh:
+        """The planned mesh, on the attached devices. Its axes are those that split something, and are Auto."""
+        return self._program.mesh
+
+    @property
+    @without_ambient_mesh()
+    def shardings(self) -> Any:
+        """What `init` returns, with a `NamedSharding` in place of each leaf. Each divides that leaf's own shape."""
+        whole = sharding(self.mesh, ())
+        of_weights = {path: x.sharding for path, x in self._program.written.arrays.items()}
+        return self._objective.params(of_weights | dict.fromkeys(self._objective.carried, whole), others=whole)
+
+    @without_ambient_mesh()
+    def init(self, key: jax.Array, params: Any = None) -> State:
+        """The state, made already sharded. Its parameters are those of `init(key)`, on any layout, or else `params`.
+
+        Those are like what `init` returns, on the host or on any devices. They are copied, a few arrays at a time.
+        """
         self._require_room()
         if not isinstance(key, jax.Array | np.ndarray):
             raise InputError(f"init takes a random key, such as jax.random.key(0), not {key!r}")
-        init = self._program.nested_init if _is_traced(key) else self._program.init
-        return init(key if is_key(key) else jax.random.wrap_key_data(key))
+        key = key if is_key(key) else jax.random.wrap_key_data(key)
+        if params is not None:
+            return state_from(self._program, key, self._objective.arrays_of(params))
+        if _is_traced(key):
+            return self._program.nested_init(key)
+        return self._program.init(jax.device_put(key, sharding(self.mesh, ())))
 
+    @without_ambient_mesh()
     def step(self, state: State, batch: Any) -> tuple[State, dict[str, Any]]:
         """One update. The state given is donated, and must not be used again.
 
@@ -66,11 +91,20 @@ class Job:
         with jax.disable_jit(False):
             return (self._eager_program if is_eager else self._program).step(state, self._placed(batch))
 
+    @without_ambient_mesh()
+    def evaluate(self, state: State, batch: Any) -> dict[str, Any]:
+        """The `loss` and any `aux` that `step` would give, with no update. The state is not donated."""
+        self._require_live(state)
+        with jax.disable_jit(False):
+            return self._program.evaluate(state, self._placed(batch))
+
+    @without_ambient_mesh()
     def params(self, state: State) -> Any:
         """The parameters as `init` returned them: unpadded, and still sharded."""
         self._require_live(state)
         return self._objective.params(self._program.weights(state) | jax.tree.map(jnp.copy, state.carried))
 
+    @without_ambient_mesh()
     def verify(self, batch: Any = None) -> Verification:
         """Compares every gradient with one device's, on this batch or else on the one given to `parallelize`."""
         if narrow := layout_of(self.plan).narrow_dtypes:
@@ -87,18 +121,21 @@ class Job:
         placed = self._placed(jax.tree.map(filled, self._example if batch is None else batch))
         return verify_program(self._objective, layout_of(self.plan), self._program, placed)
 
+    @without_ambient_mesh()
     def audit(self) -> Audit:
         """Compiles the step for the cluster, attached or not, and compares its memory and time with the plan."""
         cluster, is_named = resolve_cluster(self._cluster), named_hardware(self._cluster) and self._cluster.devices
         target = absent_target(cluster) if is_named else Target(attached_devices(self._cluster))
         return audit_plan(self._objective, layout_of(self.plan), report_of(self.plan), cluster, target)
 
+    @without_ambient_mesh()
     def save(self, path: str | os.PathLike[str], state: State) -> None:
         """Writes a checkpoint that any layout can restore. It replaces an earlier one there, and nothing else."""
         self._require_live(state)
         portable = Portable(self._program)
         save_over(Path(path).expanduser(), portable.entries(state), portable.about)
 
+    @without_ambient_mesh()
     def restore(self, path: str | os.PathLike[str]) -> State:
         self._require_room()
         reader = Reader(Path(os.path.realpath(Path(path).expanduser())))

@@ -3,17 +3,21 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from spmdplan.layout.layout import Layout
-from spmdplan.model.loss import as_weighted
+from spmdplan.model.keys import microbatch_keys
+from spmdplan.model.loss import Weighted, as_weighted
 from spmdplan.model.objective import Objective, SideResults
 from spmdplan.model.tree import Weights, is_key
 from spmdplan.report.verification import verification_text
 from spmdplan.report.verification_report import VerificationReport
+from spmdplan.runtime.joining import whole_batch_aux
 from spmdplan.runtime.program import Program
 
 TOLERANCE = 1e-4
@@ -79,10 +83,15 @@ def _fails_only_near_zero(gradients: Mapping[str, Any], reference: Mapping[str, 
 
 
 def verify_program(objective: Objective, layout: Layout, program: Program, batch: Any) -> Verification:
-    """The reference shares no kernel, constraint or schedule with the program: it is `jax.grad` of the loss."""
+    """The reference shares no kernel, constraint or schedule with the program: it is `jax.grad` of the loss.
+
+    That is the loss as the user wrote it, and not the blocks that were found in it.
+    """
+    objective = objective.written
 
     def mean_loss(weights: Weights, carried: Weights, batch: Any, key: jax.Array) -> tuple[jax.Array, SideResults]:
-        result, extras = objective.whole(weights, carried, batch, key)
+        whole = partial(_by_microbatch, objective, layout) if layout.redraws else objective.whole
+        result, extras = whole(weights, carried, batch, key)
         loss = as_weighted(result)
         return loss.sum / loss.weight, extras
 
@@ -119,6 +128,22 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
         caveat=layout.caveat,
     )
     return Verification(report)
+
+
+def _by_microbatch(
+    objective: Objective, layout: Layout, weights: Weights, carried: Weights, batch: Any, key: jax.Array
+) -> tuple[Weighted, SideResults]:
+    """The plain loss on one microbatch after another, each with the key that the step gives it."""
+    count = layout.strategy.microbatches
+
+    def microbatch(carried: Weights, given: tuple[Any, jax.Array]) -> tuple[Weights, Any]:
+        loss, (aux, updated) = objective.whole(weights, carried, *given)
+        return carried | updated, (as_weighted(loss), aux)
+
+    parts = jax.tree.map(lambda x: jnp.stack([x[first::count] for first in range(count)]), batch)
+    carried, (losses, aux) = jax.lax.scan(microbatch, carried, (parts, microbatch_keys(key, count)))
+    aux = whole_batch_aux(aux, objective.exit_aux_shapes(), layout)
+    return jax.tree.map(jnp.sum, losses), SideResults(aux, {path: carried[path] for path in objective.updated})
 
 
 def _aux_errors(aux: Any, reference: Any) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Completion: dimensions that an operation ties together are one class, with the name that any was given."""
 
 import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from spmdplan.errors import InputError
@@ -17,6 +18,8 @@ class Classes:
     def __init__(self) -> None:
         self._parent: dict[Dimension, Dimension] = {}
         self._given: dict[Dimension, tuple[str, str]] = {}  # for a class: its name, and where that was given
+        self._offers: dict[Dimension, list[tuple[str, str]]] = {}  # the same, from parameters, which may disagree
+        self.dropped: list[str] = []
         self._tensors: dict[Tensor, None] = {}
         self._spare_names = (f"axis{number}" for number in itertools.count())
 
@@ -46,8 +49,34 @@ class Classes:
             if name is not None and tensor.shape[index] > 1:
                 self._name(self._find((tensor, index)), name, f"dimension {index} of {place}")
 
+    def offer(self, tensor: Tensor, names: Names, place: str) -> None:
+        """Like `give`, but a name that another parameter's contradicts is dropped, and is no error."""
+        self._tensors[tensor] = None
+        for index, name in enumerate(names):
+            if name is not None and tensor.shape[index] > 1:
+                self._offers[tensor, index] = [(name, f"dimension {index} of {place}")]
+
+    def _take_offers(self) -> None:
+        """A class takes the name that most of its parameters have. Two that had to choose never take the same one."""
+        by_class = defaultdict(list)
+        for dimension, offers in self._offers.items():
+            by_class[self._find(dimension)] += offers
+        chosen: set[str] = set()
+        for root, offers in sorted(by_class.items(), key=lambda item: -len(item[1])):
+            names = [name for name, _ in Counter(name for name, _ in offers).most_common()]
+            if len(names) > 1 and root not in self._given:
+                names = [name for name in names if name not in chosen][:1]
+                chosen.update(names)
+            for name, place in offers:
+                if name in names:
+                    self._name(root, name, place)
+                else:
+                    self.dropped.append(f"{name} on {place}")
+        self._offers = {}
+
     def finish(self) -> None:
         """Names the tensors added since the last call. A class with no name is a logical axis all the same."""
+        self._take_offers()
         taken = {name for name, _ in self._given.values()}
         for tensor in self._tensors:
             roots = [self._find((tensor, index)) if size > 1 else None for index, size in enumerate(tensor.shape)]

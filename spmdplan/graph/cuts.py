@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from spmdplan.graph.independence import Coupling, check_apart
@@ -20,20 +21,26 @@ class Limit(NamedTuple):
 class Cuts:
     """Each size of a part takes a trace, so only the coarsest cut is tried at first, and then those that win a search.
 
-    A cut that fails rules out every finer one.
+    A cut that fails rules out every finer one. Where blocks were found, a trace is of all the layers and takes seconds,
+    so the coarsest cut is tried only after another has failed.
     """
 
     def __init__(
-        self, objective: Objective, segments: Sequence[Segment], trace: Callable[[Parts], Sequence[Segment] | None]
+        self,
+        objective: Objective,
+        segments: Sequence[Segment],
+        trace: Callable[[tuple[tuple[str, int], ...]], Sequence[Segment] | None],
+        may_redraw: bool = False,
     ) -> None:
-        self._objective, self._segments, self._trace = objective, segments, trace
+        self._objective, self._segments, self._trace, self._may_redraw = objective, segments, trace, may_redraw
         self._limits: dict[str, Limit | None] = {}
         self._differences: dict[tuple[tuple[str, int], ...], str | None] = {}
 
     def limit(self, name: str) -> Limit | None:
         """None if no cut of that dimension has failed so far."""
         if name not in self._limits:
-            reason = self._coupling(name) or self._difference({name: self._coarsest(name)})
+            is_lazy = self._objective.is_found
+            reason = self._coupling(name) or (None if is_lazy else self._difference({name: self._coarsest(name)}))
             self._limits[name] = Limit(1, reason) if reason else None
         return self._limits[name]
 
@@ -52,25 +59,35 @@ class Cuts:
         if not (reason := self._difference({BATCH: rows, LENGTH: length})):
             return True
         if own := self._difference({LENGTH: length}):
-            self._limits[LENGTH] = Limit(length - 1, own)
+            self._refuse(LENGTH, length, own)
         else:
-            self._limits[BATCH] = Limit(rows - 1, reason)
+            self._refuse(BATCH, rows, reason)
         return False
+
+    def _refuse(self, name: str, parts: int, reason: str) -> None:
+        at_once = self._difference({name: self._coarsest(name)})
+        self._limits[name] = Limit(1, at_once) if at_once else Limit(parts - 1, reason)
+
+    @cached_property
+    def draws_for_whole_batch(self) -> bool:
+        if self._objective.is_staged:
+            return False
+        draws = {tensor for segment in self._segments for tensor in segment.draws}
+        return any(not draws.isdisjoint(op.inputs) for segment in self._segments for op in segment.ops)
 
     def _coupling(self, name: str) -> str | None:
         """What forbids a cut into any number of parts."""
         head = self._segments[-1]
         if not any(name in tensor.names for tensor in head.batch):
             return f"no dimension of the batch with more than one entry is named {name}"
-        if self._objective.updated:
-            return f"the loss updates {self._objective.updated[0]}"
+        if state := [path for path in self._objective.updated if path not in self._objective.counters]:
+            return f"the loss updates {state[0]}"
         if head.aux and name != BATCH:
             return "the loss returns aux"
-        if not self._objective.is_staged and any(head.keys[0] in op.inputs for op in head.ops):
+        if self.draws_for_whole_batch and not self._may_redraw:
             return "the loss draws random numbers for the batch as a whole"
         try:
-            for segment in self._segments:
-                check_apart(segment, name)
+            check_apart(self._segments, name, self._may_redraw)
         except Coupling as reason:
             return str(reason)
         return None
@@ -86,7 +103,7 @@ class Cuts:
         return self._differences.get(key)
 
     def _compare(self, parts: Parts) -> str | None:
-        if (segments := self._trace(parts)) is None:
+        if (segments := self._trace(tuple(parts.items()))) is None:
             return f"the model does not take another size of {' and '.join(parts)}"
         try:
             for whole, part in zip(self._segments, segments, strict=True):

@@ -5,27 +5,52 @@ linear. What is not shown to be independent is taken to be coupled. Whether anyt
 entries does not show in one trace: `outline.py` compares two.
 """
 
+from collections.abc import Sequence
+
 from spmdplan.graph.flatten import downstream, without_barriers
 from spmdplan.graph.linearity import flowing, is_linear_in, nonlinearity
 from spmdplan.graph.ops import Op, Segment, Tensor
+from spmdplan.layout.axes import BATCH
 
 _SUMS = ("reduce_sum", "dot_general")
 _GRADIENT_SUMS = (*_SUMS, "conv_general_dilated", "scatter-add", "scatter_add")
+_DRAWS = ("random_bits", "random_split")
 
 
 class Coupling(Exception):
     """Carries the reason."""
 
 
-def check_apart(segment: Segment, name: str) -> None:
-    """Raises `Coupling` where either pass ties the entries of `name` together."""
+def check_apart(segments: Sequence[Segment], name: str, may_redraw: bool = False) -> None:
+    """Raises `Coupling` where either pass ties the entries of `name` together.
+
+    With `may_redraw`, random numbers that come from the step's key may depend on an entry's index.
+    """
+    # The stream may hold a sum over the rows, such as a side loss, and then all later parts must be linear in it.
+    sums: set[tuple[int, int]] = set()  # by pass and leaf
+    while True:
+        known = len(sums)
+        for segment in segments:
+            passes = (segment.taken.values, segment.handed.values), (segment.handed.gradients, segment.taken.gradients)
+            given = [passes[way][0][leaf] for way, leaf in sums if passes[way][0]]
+            summed = _check_segment(segment, name, given, may_redraw)
+            for way, (_, handed) in enumerate(passes):
+                sums.update((way, leaf) for leaf, tensor in enumerate(handed) if tensor in summed)
+        if len(sums) == known:
+            return
+
+
+def _check_segment(segment: Segment, name: str, given_sums: list[Tensor], may_redraw: bool) -> set[Tensor]:
+    """Returns the tensors that are made from sums over the entries."""
     entries = min(size for t in segment.batch for own, size in zip(t.names, t.shape) if own == name)
     ops, gradients = list(without_barriers(segment.ops)), flowing(segment)
-    made = {*segment.batch, *segment.keys[:1], *segment.streams, *segment.seeds}
+    made = {*segment.batch, *segment.draws, *segment.streams, *segment.seeds}
     made.update(tensor for op in ops for tensor in op.outputs)
-    summed = downstream(ops, (tensor for op in ops for tensor in _sums_made_by(op, name)))
+    summed = downstream(ops, (*given_sums, *(tensor for op in ops for tensor in _sums_made_by(op, name))))
+    drawn = downstream(ops, segment.draws) if may_redraw else set()
     for op in ops:
-        _check_entries(op, name, entries)
+        if not (op.primitive in _DRAWS and op.inputs[0] in drawn):
+            _check_entries(op, name, entries)
         if any(name in tensor.names and tensor not in made for tensor in op.inputs):
             raise Coupling(f"a parameter or constant has an entry for each of {name}")
         if op.primitive == "io_callback" or any(tensor.is_mutable for tensor in op.inputs):
@@ -35,13 +60,14 @@ def check_apart(segment: Segment, name: str) -> None:
             raise Coupling(f"{op.primitive} reduces over {name}")
         if summed.intersection(op.inputs) and (name in op.names.values() or not is_linear_in(op, summed)):
             raise Coupling(f"a sum over {name} feeds {op.primitive}")
-    if summed.intersection(segment.streams):
+    if any(name != BATCH or name in tensor.names for tensor in summed.intersection(segment.streams)):
         raise Coupling(f"the {segment.name} hands on a sum over {name}")
     for tensor in segment.aux:
         if name in tensor.names and (tensor.names[0], tensor.shape[0]) != (name, entries):
             raise Coupling("the loss's aux has the rows elsewhere than first")
     if place := nonlinearity(segment):
         raise Coupling(f"the backward pass is not seen to be linear, at {place}")
+    return summed
 
 
 def _sums_made_by(op: Op, name: str) -> list[Tensor]:

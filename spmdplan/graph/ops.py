@@ -101,7 +101,8 @@ class Segment:
     weights: dict[str, Tensor]  # those that it reads or gives a gradient; of a stack, one layer's
     gradients: dict[str, Tensor]
     batch: list[Tensor]
-    keys: list[Tensor]
+    keys: list[Tensor]  # with all else that it is given
+    draws: list[Tensor]  # those of the keys that differ from step to step
     taken: Crossing  # the stream that the part before it made
     handed: Crossing  # the stream that it hands on
     seeds: list[Tensor]  # the gradients from which its backward pass starts: the stream's, and any loss's

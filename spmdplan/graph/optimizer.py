@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from spmdplan.errors import InputError
 from spmdplan.graph.flatten import flatten, tensor_of
 from spmdplan.graph.ops import Op
 from spmdplan.model.objective import Objective
@@ -21,11 +20,7 @@ class OptimizerState:
 
 
 def optimizer_state(objective: Objective) -> OptimizerState:
-    try:
-        state = jax.eval_shape(objective.optimizer.init, objective.tree({}))
-    except (TypeError, ValueError) as error:
-        seen = ", ".join(objective.trained[:3])
-        raise InputError(f"the optimizer cannot start on the trained arrays ({seen} and so on): {error}") from error
+    state = objective.optimizer_shapes(objective.shapes)
     moments: Counter[str] = Counter()
     other = 0
     for leaf, owner in zip(map(tensor_of, jax.tree.leaves(state)), objective.owners(state, objective.shapes)):
@@ -40,7 +35,10 @@ def treats_layers_alike(objective: Objective) -> bool:
     """Whether the update is the same on a stack that is reordered and has empty places, as interleaving's is.
 
     A mean over the stack, or a rate for each layer, makes the traces at two depths differ or fail.
+    Layers that the user has not stacked are apart in the optimizer's eyes, in whatever order the step holds them.
     """
+    if all(bundle.arrangement.layers is None for bundle in objective.bundles):
+        return True
     try:
         shallow, deep = (_update_at(objective, extra) for extra in (1, 2))
     except (TypeError, ValueError):
@@ -54,12 +52,13 @@ def treats_layers_alike(objective: Objective) -> bool:
 
 
 def _update_at(objective: Objective, more_layers: int) -> list[Op]:
-    deeper = {
-        path: jax.ShapeDtypeStruct((stack.layers + more_layers, *layer.shape), layer.dtype)
-        for stack in objective.stacks
-        for path, layer in stack.layer_shapes.items()
-    }
-    params = objective.tree(deeper)
+    deeper = {}
+    for bundle in objective.bundles:
+        x, at = objective.written.shapes[bundle.paths[0]], bundle.arrangement.layer_dimension
+        if at is not None:
+            shape = (*x.shape[:at], x.shape[at] + more_layers, *x.shape[at + 1 :])
+            deeper[bundle.paths[0]] = jax.ShapeDtypeStruct(shape, x.dtype)
+    params = objective.written.tree(deeper)
     arguments = params, jax.eval_shape(objective.optimizer.init, params), params
     ops: list[Op] = []
     flatten(

@@ -26,10 +26,9 @@ from spmdplan.graph.flatten import flatten, needed, tensor_of, without_barriers
 from spmdplan.graph.independence import Coupling
 from spmdplan.graph.linearity import flowing, rounds_coarsely
 from spmdplan.graph.ops import Op, Segment, Tensor
-from spmdplan.graph.primitives import ELEMENTWISE
 from spmdplan.layout.rules import Shape
 from spmdplan.model.tree import is_key
-from spmdplan.passes.jaxprs import opened
+from spmdplan.passes.jaxprs import ELEMENTWISE, opened
 
 Parts = Mapping[str, int]  # into how many each named dimension of the batch is cut
 
@@ -40,12 +39,12 @@ _RESHAPES = {"reshape", "squeeze"}
 # With no change in their dimensions or dtype, these do nothing.
 _MAY_BE_IDLE = _RESHAPES | {
     "broadcast_in_dim", "convert_element_type", "copy", "copy_p", "name", "reduce_sum", "sharding_constraint",
-    "stop_gradient", "transpose",
+    "stop_gradient", "tile", "transpose",
 }  # fmt: skip
 _ADDS = _MAY_BE_IDLE | {"add", "add_any", "sub", "neg"}
 # Their labels say all that they do with dimensions, in place of the parameters that follow.
-_BY_LABELS = ELEMENTWISE | {"broadcast_in_dim", "dot_general", "gather", "scatter-add", "scatter_add"}
-_AXES = {"axes", "broadcast_dimensions", "dimension_numbers", "permutation"}
+_BY_LABELS = ELEMENTWISE | {"broadcast_in_dim", "dot_general", "gather", "scatter-add", "scatter_add", "tile"}
+_AXES = {"axes", "broadcast_dimensions", "dimension_numbers", "permutation", "reps"}
 # Parameters that only repeat the result's shape and dtype, or that change no value.
 _UNCOMPARED = {
     "avals", "indices_are_sorted", "kernel", "limit_indices", "new_sizes", "out_sharding", "shape", "sharding",

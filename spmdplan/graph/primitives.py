@@ -6,20 +6,12 @@ from typing import Any
 
 from spmdplan.graph.ops import Kind, Labels, Op, Tensor
 from spmdplan.layout.rules import Shape
+from spmdplan.passes.jaxprs import ELEMENTWISE
 
 Params = Mapping[str, Any]
 Rule = Callable[[Op, Params], None]
 
 _VIEWS = "copy copy_p name reduce_precision stop_gradient sharding_constraint random_wrap random_unwrap random_clone"
-_MAPS = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
-    convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite
-    le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not one_minus_square or pow random_fold_in
-    random_seed rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt
-    square sub tan tanh xor clz population_count eq_to le_to lt_to real imag conj complex igamma igammac polygamma zeta
-    empty empty2 bessel_i0e bessel_i1e threefry2x32
-"""
-ELEMENTWISE = frozenset(_MAPS.split())
 _RULES: dict[str, tuple[Kind, Rule]] = {}
 _UNKNOWN: tuple[Kind, None] = "move", None
 
@@ -53,7 +45,7 @@ def _side_by_side(op: Op, params: Params) -> None:
 
 
 @_rule("view", _VIEWS)
-@_rule("map", _MAPS)
+@_rule("map", " ".join(ELEMENTWISE))
 def _elementwise(op: Op, params: Params) -> None:
     op.labels = [_by_index(tensor) for tensor in op.inputs + op.outputs]
     op.mark = params["name"] if op.primitive == "name" else ""
@@ -101,7 +93,14 @@ def _along(op: Op, params: Params) -> None:
     op.whole = frozenset(params.get("dimensions") or [params.get("axis", params.get("dimension"))])
 
 
-@_rule("map", "slice dynamic_slice pad concatenate split tile")
+@_rule("map", "tile")
+def _tile(op: Op, params: Params) -> None:
+    """To tile a dimension of size 1 is to broadcast it."""
+    pairs = enumerate(zip(op.inputs[0].shape, op.outputs[0].shape))
+    op.labels = [tuple(index if before in (1, after) else None for index, (before, after) in pairs)] * 2
+
+
+@_rule("map", "slice dynamic_slice pad concatenate split")
 @_rule(
     "move",
     "dynamic_update_slice top_k reduce_window_sum reduce_window_max reduce_window_min select_and_scatter_add "

@@ -12,6 +12,7 @@ from spmdplan.graph.flatten import flatten, needed, tensor_of
 from spmdplan.graph.linearity import zeros_of
 from spmdplan.graph.ops import Crossing, Op, Segment, Tensor
 from spmdplan.layout.cluster import Chip
+from spmdplan.model.keys import Given
 from spmdplan.model.tree import Weights
 from spmdplan.ops.modes import Planning, use_mode
 
@@ -22,7 +23,7 @@ class Arguments(NamedTuple):
     weights: Any
     stream: Any
     batch: Any
-    keys: Any  # and after them, any arrays that are carried
+    keys: Any  # or a `Given`, with more than keys
 
 
 class Results(NamedTuple):
@@ -76,6 +77,7 @@ def trace_segment(
         gradients=gradients,
         batch=jax.tree.leaves(inputs.batch),
         keys=jax.tree.leaves(inputs.keys),
+        draws=jax.tree.leaves(inputs.keys.random if isinstance(inputs.keys, Given) else inputs.keys),
         taken=taken,
         handed=Crossing(handed, seeds[: len(handed)]),
         seeds=seeds,

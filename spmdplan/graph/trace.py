@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from spmdplan.errors import InputError
 from spmdplan.graph.complete import Classes
@@ -13,15 +14,16 @@ from spmdplan.graph.cuts import Cuts
 from spmdplan.graph.flatten import downstream, needed, tensor_of
 from spmdplan.graph.ops import Op, Segment, Tensor
 from spmdplan.graph.optimizer import treats_layers_alike
-from spmdplan.graph.outline import Parts
 from spmdplan.graph.segments import Arguments, Results, trace_segment
+from spmdplan.graph.sequence import sequence_sizes
 from spmdplan.layout.axes import BATCH, LAYERS, LENGTH
 from spmdplan.layout.cluster import Chip
 from spmdplan.layout.strategy import Remat
+from spmdplan.model.keys import Given
 from spmdplan.model.loss import as_weighted
 from spmdplan.model.objective import Objective
 from spmdplan.model.parts import side_loss
-from spmdplan.model.stacks import StackOfArrays
+from spmdplan.model.stacks import HeldStack
 from spmdplan.model.tree import Weights, abstract_key
 from spmdplan.ops.declared import Attention
 from spmdplan.ops.names import names_in
@@ -39,11 +41,11 @@ class Graph:
         self.batch = [tensor_of(leaf) for leaf in jax.tree.leaves(objective.batch)]
         for path, tensor in self.parameters.items():
             stack = (LAYERS,) if path in objective.stacked else ()
-            self._classes.give(tensor, objective.names.get(path, stack), f"parameter {path}")
+            self._classes.offer(tensor, objective.names.get(path, stack), f"parameter {path}")
         for tensor in self.batch:
             self._classes.give(tensor, (BATCH,), "the batch")
 
-        self._keys = jax.eval_shape(objective.keys, abstract_key())
+        self._keys = jax.eval_shape(self._keys_of_parts, abstract_key(), objective.carried)
         self._layers: dict[Remat, list[Segment]] = {}
         self.entry: Segment | None = None
         self.stream: list[Tensor] = []  # its leaves; a model with no stack has none
@@ -55,7 +57,10 @@ class Graph:
         self._classes.finish()
         # Enough for all questions about the forward pass, which no remat policy changes.
         self.segments = [segment for segment in (self.entry, *layers, self.exit) if segment]
-        self.cuts = Cuts(objective, self.segments, self._segments_of_part)
+        part = cache(self._segments_of_part)
+        self.cuts = Cuts(objective, self.segments, part)
+        # These also allow a cut that changes the result only in that each part draws its own random numbers.
+        self.redrawing_cuts = Cuts(objective, self.segments, part, may_redraw=True)
         self._refuse_hidden_state()
         self._check_block_aux()
 
@@ -83,6 +88,22 @@ class Graph:
         """Whether the body's activations are named along `length`. A parameter's name alone constrains none of them."""
         bodies = self.layers() or [self.exit]
         return any(LENGTH in (names_in(op.mark) or ()) for body in bodies for op in body.forward)
+
+    @cached_property
+    def sequence(self) -> dict[str, int]:
+        """The size of each dimension along which tokens lie, by its logical name."""
+        return {LENGTH: self.lengths[0]} if self.lengths else sequence_sizes(self.segments)
+
+    @cached_property
+    def may_split_sequence(self) -> bool:
+        """Whether the step can hold its activations split along the sequence: by their names, or else in the stream."""
+        is_in_stream = any(name in self.sequence for leaf in self.stream for name in leaf.names)
+        return is_in_stream or (self.names_length and bool(self.lengths))
+
+    @property
+    def dropped_names(self) -> list[str]:
+        """The places whose names lost to another name of the same dimension."""
+        return self._classes.dropped
 
     @cached_property
     def may_interleave(self) -> bool:
@@ -148,8 +169,8 @@ class Graph:
         except Exception:  # whatever the user's model raises
             return None
 
-    def _segments_of_part(self, parts: Parts) -> list[Segment] | None:
-        part = self.resized(lambda name, size: size // parts.get(name or "", 1))
+    def _segments_of_part(self, parts: tuple[tuple[str, int], ...]) -> list[Segment] | None:
+        part = self.resized(lambda name, size: size // dict(parts).get(name or "", 1))
         return part.segments if part else None
 
     @cached_property
@@ -165,6 +186,8 @@ class Graph:
                         path_of[op.outputs[0]] = path_of[tensor]
                     else:
                         read[path_of[tensor]].add((seen.dtype, seen.itemsize))
+            for tensor in path_of.keys() & segment.handed.values:
+                read[path_of[tensor]].add((tensor.dtype, tensor.itemsize))
         narrow = ({("bfloat16", 2)}, {("float16", 2)})
         own = {path: (tensor.dtype, tensor.itemsize) for path, tensor in self.parameters.items()}
         return {path: next(iter(seen)) if seen in narrow else own[path] for path, seen in read.items()}
@@ -178,41 +201,54 @@ class Graph:
     def convolutions(self) -> list[Op]:
         return [op for segment in self.segments for op in segment.ops if op.primitive == "conv_general_dilated"]
 
+    def _keys_of_parts(self, key: jax.Array, carried: Weights) -> tuple[Any, list[Any], Given]:
+        """What the entry, a layer of each stack and the exit take as their keys."""
+        objective, keys = self.objective, self.objective.keys(key)
+        keying = objective.keying(carried, objective.batch)
+        if not keys.ndim:
+            keys = jax.tree.map(lambda x: x[0], keying.for_microbatches(keys[None]))
+        layers = [keying.layer(keys, stack, jnp.int32(0)) for stack in range(len(objective.stacks))]
+        counters = {path: carried[path] for path in objective.counters}
+        others = {path: x for path, x in carried.items() if path not in counters}
+        return keying.entry(keys), layers, Given((keying.exit(keys), counters), others)
+
     def _trace_entry(self) -> Segment:
         entry = checkpointed(self.objective.entry, "full")  # the step runs it again for its backward pass
         segment, self._stream_shapes = self._trace(
             "embedding",
             lambda weights, _, batch, keys: Results(stream=entry(weights, batch, keys)),
             self.objective.shapes,
+            self._keys[0],
         )
         self.stream = segment.handed.values
-        for leaf in self.stream:
+        for leaf in self.stream if self.objective.is_staged else ():  # a stream that was found may hold anything
             self._classes.give(leaf, (BATCH,), "the stream")
         return segment
 
     def _trace_layers(self, remat: Remat) -> list[Segment]:
-        def trace(stack: StackOfArrays, name: str) -> Segment:
+        def trace(stack: HeldStack, keys: Any, name: str) -> Segment:
             def layer(*arguments: Any) -> Results:
                 stream, aux = stack.layer(lambda block: checkpointed(block, remat))(*arguments)
                 return Results(stream=stream, side_loss=side_loss(aux), aux=aux)
 
-            return self._add(self._trace(name, layer, stack.layer_shapes)[0])
+            return self._add(self._trace(name, layer, stack.layer_shapes, keys)[0])
 
         stacks = self.objective.stacks
-        return [trace(own, f"block of stack {at}" if len(stacks) > 1 else "block") for at, own in enumerate(stacks)]
+        names = (f"block of stack {at}" if len(stacks) > 1 else "block" for at in range(len(stacks)))
+        return list(map(trace, stacks, self._keys[1], names))
 
     def _trace_exit(self) -> Segment:
-        def exit(weights: Weights, stream: Any, batch: Any, keys_and_carried: Any) -> Results:
-            keys, carried = keys_and_carried
-            loss, (aux, updated) = self.objective.exit(weights, carried, stream, batch, keys)
+        def exit(weights: Weights, stream: Any, batch: Any, given: Given) -> Results:
+            keys, counters = given.random
+            loss, (aux, updated) = self.objective.exit(weights, counters | given.fixed, stream, batch, keys)
             total, weight = as_weighted(loss)
             return Results(loss=total, weight=weight, aux=aux, updated=updated)
 
         name = "head" if self.stream else "model"
-        return self._trace(name, exit, self.objective.shapes, (self._keys, self.objective.carried))[0]
+        return self._trace(name, exit, self.objective.shapes, self._keys[2])[0]
 
-    def _trace(self, name: str, part: Callable[..., Results], weights: Any, keys: Any = None) -> tuple[Segment, Any]:
-        arguments = Arguments(weights, self._stream_shapes, self.objective.batch, self._keys if keys is None else keys)
+    def _trace(self, name: str, part: Callable[..., Results], weights: Any, keys: Any) -> tuple[Segment, Any]:
+        arguments = Arguments(weights, self._stream_shapes, self.objective.batch, keys)
         segment, handed = trace_segment(name, part, arguments, self.chip, self.objective.frozen)
         if not segment.is_layer and (used := [path for path in segment.weights if path in self.objective.stacked]):
             raise InputError(
@@ -229,7 +265,7 @@ class Graph:
             self._classes.tie(pair)
         for same_leaf in zip(self.stream, *filter(None, (*segment.handed, *segment.taken))):
             self._classes.tie(same_leaf)
-        if self.stream:
+        if self.objective.is_staged:
             self._classes.give(segment.keys[0], (BATCH,), "the rows' keys")
         for op in segment.ops:
             self._classes.add(op)

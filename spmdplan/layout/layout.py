@@ -43,7 +43,8 @@ class Layout:
     narrow_dtypes: tuple[str, ...]  # the 16-bit floats in which the backward pass computes
     groups_convolutions: bool  # whether the model has a grouped or depthwise one
     has_linear_backward: bool  # as autodiff's is; a custom derivative may clip
-    caveat: str | None  # why the pins may change the result
+    caveat: str | None  # why the microbatches may change the result
+    redraws: bool  # whether the planner chose them, knowing that only their random draws differ
     compiler_options: Options  # the hardware file's
 
     @cached_property
@@ -52,8 +53,8 @@ class Layout:
 
     @property
     def is_exact(self) -> bool:
-        """Whether the step is shown to give one device's result."""
-        return self.caveat is None
+        """Whether the step is shown to give one device's result, for the random numbers that it draws."""
+        return self.caveat is None or self.redraws
 
     @property
     def loss_scaling(self) -> bool:

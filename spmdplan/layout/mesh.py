@@ -98,6 +98,20 @@ def gpu_pool(fraction: float) -> Iterator[None]:
         del os.environ["XLA_CLIENT_MEM_FRACTION"]
 
 
+@contextlib.contextmanager
+def without_ambient_mesh() -> Iterator[None]:
+    """Sets aside a mesh that the caller has entered with `jax.set_mesh`, since a job has its own."""
+    if jax.sharding.get_abstract_mesh().empty:
+        yield
+        return
+    try:
+        aside: Any = jax.set_mesh(None)  # type: ignore[arg-type]
+    except ValueError:  # inside the caller's jit, only the abstract mesh can be changed
+        aside = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with aside:
+        yield
+
+
 def chip_of(device: Device) -> Chip:
     """A GPU that is not NVIDIA's, or is older than Ampere, runs the plain kernels."""
     if device.platform != "gpu":

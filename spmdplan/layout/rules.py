@@ -70,6 +70,15 @@ def even_part(shape: Shape, spec: Spec, sizes: AxisSizes) -> Spec:
     return tuple(() if size % ways(axes, sizes) else axes for size, axes in zip(shape, spec))
 
 
+def even_spec(shape: Shape, spec: Spec, sizes: AxisSizes, spare: Axes = ()) -> Spec:
+    """Axes that do not divide their dimension move to one that they do, if there is one, and so do the `spare` ones."""
+    even = list(even_part(shape, spec, sizes))
+    for axes in (*(axes for axes, kept in zip(spec, tuple(even)) if axes != kept), spare):
+        if room := [at for at, size in enumerate(shape) if size % ways(even[at] + axes, sizes) == 0]:
+            even[room[-1]] += axes
+    return tuple(even)
+
+
 def wire_spec(spec: Spec, sizes: AxisSizes) -> Spec:
     """How an activation is split while it crosses pp: over tp too, so that no byte crosses twice."""
     if sizes.get("tp", 1) == 1 or "tp" in axes_of(spec) or len(spec) < 2:

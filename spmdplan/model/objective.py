@@ -1,24 +1,28 @@
 """What is to be trained, in the one form that the planner traces and the runtime runs."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from spmdplan.errors import InputError
 from spmdplan.layout.axes import LAYERS
 from spmdplan.layout.rules import Names
 from spmdplan.model.arguments import abstract_batch, checked_parts
-from spmdplan.model.keys import row_keys
-from spmdplan.model.loss import split_aux
+from spmdplan.model.bundles import Bundle
+from spmdplan.model.keys import Keying, RowKeying, row_keys
+from spmdplan.model.loss import as_weighted, split_aux
 from spmdplan.model.parts import Aux, Context, ModelParts, Stream, all_aux, described
-from spmdplan.model.stacks import find_stacks
+from spmdplan.model.stacks import HeldStack, find_stacks
 from spmdplan.model.stages import Stages
 from spmdplan.model.tree import ModelTree, Weights, abstract_key
-from spmdplan.passes.jaxprs import passed_through
+from spmdplan.ops.modes import Recording, use_mode
+from spmdplan.passes.arrangement import Arrangement, Interleaving
+from spmdplan.passes.jaxprs import Jaxpr, passed_through
 
 
 class SideResults(NamedTuple):
@@ -36,6 +40,9 @@ class Objective:
     whole on every device.
     """
 
+    is_found = False  # whether its parts and weights come from its trace, as in `found/`
+    doubt: str | None = None  # why no blocks were found, if they were looked for
+
     def __init__(
         self,
         init: Callable[[jax.Array], Any],
@@ -52,10 +59,12 @@ class Objective:
         self.rows: int = jax.tree.leaves(self.batch)[0].shape[0]
 
         self._tree = tree = ModelTree(init)
-        self.trained, self.settings = tree.trained, tree.settings
+        self.trained, self.settings, self._trained_at = tree.trained, tree.settings, tree.trained_at
+        self._recordings: dict[Hashable, tuple[Jaxpr, Any]] = {}
         changed = () if self.is_staged else self._changed_by_the_loss()
         self.updated = tuple(path for path in changed if not tree.leaves[path].is_trained)
         self.overwritten = tuple(path for path in changed if tree.leaves[path].is_trained)  # such writes are lost
+        self.counters = tuple(path for path in self.updated if tree.leaves[path].is_rng)  # these count random draws
         every = {path: leaf.shape for path, leaf in tree.leaves.items()}
         self.carried = {path: x for path, x in every.items() if path in self.updated or not _is_real(x)}
         self.shapes = {path: x for path, x in every.items() if path not in self.carried}
@@ -63,14 +72,37 @@ class Objective:
 
         if self.is_staged:
             _refuse_with_stages(list(self.carried))
-        self.stacks = find_stacks(self._parts.stacks, tree)
+        self.stacks: tuple[HeldStack, ...] = find_stacks(self._parts.stacks, tree)
         self.stacked = tuple(path for stack in self.stacks for path in stack.paths)
-        self.names = {path: self._names(path) for path in self.shapes if tree.leaves[path].annotation}
+        self.bundles = tuple(
+            Bundle((path,), Arrangement(x.shape, 0 if path in self.stacked else None))
+            for path, x in self.shapes.items()
+        )
+        annotated = {path: self._names(path) for path in self.shapes if tree.leaves[path].annotation}
+        self.names = {path: names for path, names in annotated.items() if names is not None}
+        self.misnamed = tuple(path for path in annotated if path not in self.names)
         self.block_state = self._changed_by_updates()
         if self.is_staged:
             self._refuse_state_that_would_be_lost()
 
     # The model in its own form.
+
+    @property
+    def written(self) -> "Objective":
+        """The objective whose weights are the user's own arrays."""
+        return self
+
+    def held(self, arrays: Mapping[str, Any]) -> Weights:
+        """This objective's weights, from the user's."""
+        return {name: x for bundle in self.bundles for name, x in bundle.held(arrays).items()}
+
+    def given(self, weights: Mapping[str, Any]) -> Weights:
+        """The user's arrays, from any of this objective's weights."""
+        return {path: x for own in self.bundles if own.names[0] in weights for path, x in own.given(weights).items()}
+
+    def arrays_of(self, params: Any) -> dict[str, Any]:
+        """The user's weights and carried arrays, from something like what `init` returns."""
+        return self._tree.given_arrays(params)
 
     def initial(self, key: jax.Array) -> tuple[Weights, Weights]:
         """The weights and the carried arrays."""
@@ -84,22 +116,48 @@ class Objective:
         """The pytree that the optimizer sees. A parameter that is not given is left abstract."""
         return self._tree.trained_tree(weights)
 
-    def params(self, arrays: Mapping[str, Any]) -> Any:
-        """The kind of object that the user's `init` returned."""
-        return self._tree.model(arrays)
+    def params(self, arrays: Mapping[str, Any], others: Any = None) -> Any:
+        """The kind of object that the user's `init` returned, from the user's arrays."""
+        return self._tree.model(arrays, others)
+
+    # The optimizer.
+
+    def optimizer_in(self, order: Interleaving, whole: Callable[[jax.Array], jax.Array]) -> Any:
+        """The optimizer for `tree`, whose stacks are in that order. `whole` puts a small array on every device."""
+        return self.optimizer
+
+    def optimizer_shapes(self, shapes: Mapping[str, Any]) -> Any:
+        """Those of its state, for weights of the given shapes."""
+        try:
+            return jax.eval_shape(self.optimizer.init, self.tree(shapes))
+        except (TypeError, ValueError) as error:
+            seen = ", ".join(self.trained[:3])
+            raise InputError(f"the optimizer cannot start on the trained arrays ({seen} and so on): {error}") from error
+
+    def moment_names(self, state: Any) -> list[str]:
+        """A moment is named after its parameter, without the key under which Flax holds a variable's array."""
+        names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(state))
+        return [
+            name.removesuffix(".value") if name.endswith(f"{path}.value") else name
+            for name, path in zip(names, self.owners(state, self.shapes))
+        ]
+
+    def stored_moment_names(self, state: Any) -> list[tuple[str, ...]]:
+        """For each leaf of the optimizer's state, the names of the leaves of the user's optimizer that it holds."""
+        return [(name,) for name in self.moment_names(self.optimizer_shapes(self.shapes))]
 
     def owners(self, optimizer_state: Any, shapes: Mapping[str, Any]) -> list[str | None]:
         """For each leaf of an optimizer's state, the parameter whose moment it is, if it is one."""
 
         def owner(key_path: tuple[Any, ...], leaf: Any) -> str | None:
-            paths = (self._tree.trained_at.get(key_path[start:]) for start in range(len(key_path) + 1))
+            paths = (self._trained_at.get(key_path[start:]) for start in range(len(key_path) + 1))
             return next((path for path in paths if path and shapes[path].shape == leaf.shape), None)
 
         return [owner(*item) for item in jax.tree.leaves_with_path(optimizer_state)]
 
     # The parts of the loss, as functions of flat weights. Each stack has its own in `stacks`.
 
-    def entry(self, weights: Weights, batch: Any, keys: jax.Array) -> Stream:
+    def entry(self, weights: Weights, batch: Any, keys: Any) -> Stream:
         assert self._parts.entry is not None
         stream = self._parts.entry(self.params(self._all_weights(weights)), Context(batch, keys))
         for path, x in jax.tree.leaves_with_path(stream) or [((), stream)]:
@@ -124,11 +182,14 @@ class Objective:
             loss, aux = split_aux(self._parts.exit(self.params(arrays), stream, context))
             return loss, SideResults(_as_arrays(aux), {})
         loss, (aux, updated) = self._run_with_state(arrays, context, self.updated)
+        return loss, self._side_results(aux, updated)
+
+    def _side_results(self, aux: Any, updated: Weights) -> SideResults:
         for path, x in updated.items():
             if np.shape(x) != (shape := self.carried[path].shape):
                 raise InputError(f"the loss changes {path} from shape {shape} to {np.shape(x)}; it must keep it")
         updated = {path: jnp.asarray(x, self.carried[path].dtype) for path, x in updated.items()}
-        return loss, SideResults(_as_arrays(aux), updated)
+        return SideResults(_as_arrays(aux), updated)
 
     def _all_weights(self, weights: Weights) -> Weights:
         """The step gives an end only the weights that it reads. It may still cast the others, so those are zeros."""
@@ -161,6 +222,10 @@ class Objective:
         """What the parts take as their keys, for the whole batch."""
         return row_keys(key, self.rows) if self.is_staged else key
 
+    def keying(self, carried: Weights, batch: Any) -> Keying:
+        """`batch` has the shapes of the part of the batch on which the model will be called."""
+        return RowKeying([stack.layers for stack in self.stacks]) if self.stacks else Keying()
+
     @property
     def _abstract_arguments(self) -> tuple[Any, ...]:
         return self.shapes, self.carried, self.batch, abstract_key()
@@ -191,12 +256,43 @@ class Objective:
         return loss, SideResults(aux, {path: after[path] for path in wanted})
 
     def _changed_by_the_loss(self) -> tuple[str, ...]:
-        paths = [path for path, leaf in self._tree.leaves.items() if self._tree.is_nnx or not leaf.is_trained]
+        if not (paths := self._changeable):
+            return ()
+        try:
+            jaxpr = self.recording(self.batch)[0]
+        except NotImplementedError:  # a fused operation under the model's own vmap or grad cannot be recorded
+            jaxpr = self._trace(self.batch)[0]
+        origins = dict(zip(sorted(paths), passed_through(jaxpr)[-len(paths) :]))
+        places = {path: at for at, path in enumerate(sorted(self._tree.leaves))}
+        return tuple(path for path in paths if origins[path] != places[path])
 
-        def run(arrays: Weights, batch: Any, key: jax.Array) -> Weights:
-            return self._run_with_state(arrays, Context(batch, key), paths)[1].updated
+    @property
+    def _changeable(self) -> list[str]:
+        return [path for path, leaf in self._tree.leaves.items() if self._tree.is_nnx or not leaf.is_trained]
 
-        return self._changed_by(run, paths, {})
+    def recording(self, batch: Any) -> tuple[Jaxpr, Any]:
+        """The jaxpr of a loss with no stages, from all the model's arrays, a batch and a key, and its results' shapes.
+
+        Those are the loss and `SideResults`, with every array that it might change.
+        """
+        if (key := self.trace_key(batch)) not in self._recordings:
+            with use_mode(Recording()):
+                self._recordings[key] = self._trace(batch)
+        return self._recordings[key]
+
+    def trace_key(self, batch: Any) -> Hashable:
+        """A trace holds the precision of its matmuls, which `verify` raises."""
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        return precision, *(x.shape for x in jax.tree.leaves(batch))
+
+    def _trace(self, batch: Any) -> tuple[Jaxpr, Any]:
+        def run(arrays: Weights, batch: Any, key: jax.Array) -> tuple[Any, SideResults]:
+            loss, (aux, updated) = self._run_with_state(arrays, Context(batch, key), self._changeable)
+            as_weighted(loss)  # which refuses a loss of the wrong form
+            return loss, SideResults(_as_arrays(aux), updated)
+
+        arrays = {path: leaf.shape for path, leaf in self._tree.leaves.items()}
+        return jax.make_jaxpr(run, return_shape=True)(arrays, batch, abstract_key())
 
     def _changed_by_updates(self) -> tuple[str, ...]:
         """The paths that the blocks' `update` changes."""
@@ -230,17 +326,18 @@ class Objective:
         given = sorted(arrays)
         return tuple(path for path, at in zip(paths, passed_through(traced), strict=True) if at != given.index(path))
 
-    def _names(self, path: str) -> Names:
+    def _names(self, path: str) -> Names | None:
+        """None if they do not fit its dimensions, as when one initializer names weights of several ranks."""
         given, shape = self._tree.leaves[path].annotation, self.shapes[path].shape
         names = tuple(given) if isinstance(given, tuple | list | jax.sharding.PartitionSpec) else (given,)
         if path in self.stacked and len(names) == len(shape) - 1:  # named as one layer, and then stacked
             names = (LAYERS, *names)
-        if len(names) != len(shape) or not all(isinstance(name, str | None) for name in names):
-            raise InputError(
-                f"parameter {path} of shape {shape} has the names {given}; give each dimension one name, or None. "
-                "A dimension that Flax's vmap or scan adds is named by its transform_metadata or metadata_params"
-            )
-        return names
+        return names if len(names) == len(shape) and all(isinstance(name, str | None) for name in names) else None
+
+
+def takes_extra_arguments(optimizer: Any) -> bool:
+    """Whether its update takes the loss, and a function that gives it."""
+    return isinstance(optimizer, optax.GradientTransformationExtraArgs | optax.MultiSteps)
 
 
 def _as_arrays(aux: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,44 @@ from spmdplan.errors import InputError
 from spmdplan.model.parts import Aux, Block, Context, Stack, Stream
 from spmdplan.model.tree import ModelTree, Weights
 
-BlockFunction = Callable[[Weights, Stream, Any, jax.Array], tuple[Stream, Aux]]  # the last two: the batch and keys
+BlockFunction = Callable[[Weights, Stream, Any, Any], tuple[Stream, Aux]]  # the last two: the batch and keys
+
+
+class HeldStack(Protocol):
+    """A stack as the planner and the runtime take it, with one repeat of its pattern as a layer."""
+
+    @property
+    def layers(self) -> int: ...
+
+    @property
+    def blocks(self) -> int:
+        """How many of the user's layers one repeat holds."""
+
+    @property
+    def paths(self) -> tuple[str, ...]: ...
+
+    @property
+    def layer_shapes(self) -> dict[str, jax.ShapeDtypeStruct]: ...
+
+    def layer(self, wrapped: Callable[[BlockFunction], BlockFunction]) -> Callable[..., tuple[Stream, list[Aux]]]:
+        """One repeat, as a function of one slice of the stack. `wrapped` is applied to each block, as remat must be."""
+
+    def new_state(self, weights: Weights, aux: Sequence[Aux]) -> Weights:
+        """The arrays that the blocks' `update` changes. Both arguments have all the layers, in the model's order."""
 
 
 @dataclass(frozen=True)
 class StackOfArrays:
-    """The planner and the runtime take one repeat of the pattern as a layer."""
+    """A stack that the user has named."""
 
     stack: Stack
     tree: ModelTree
     block_paths: tuple[tuple[str, ...], ...]  # for each block, the path of each array that it picks
     layers: int
-    layers_before: int  # in earlier stacks
+
+    @property
+    def blocks(self) -> int:
+        return len(self.stack.pattern)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -34,7 +60,6 @@ class StackOfArrays:
         return {path: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for path, x in shapes.items()}
 
     def layer(self, wrapped: Callable[[BlockFunction], BlockFunction]) -> Callable[..., tuple[Stream, list[Aux]]]:
-        """One repeat, as a function of one slice of the stack. `wrapped` is applied to each block, as remat must be."""
         blocks = [wrapped(self._function_of(block)) for block in self.stack.pattern]
 
         def run(weights: Weights, stream: Stream, batch: Any, keys: jax.Array) -> tuple[Stream, list[Aux]]:
@@ -54,8 +79,6 @@ class StackOfArrays:
         return run
 
     def new_state(self, weights: Weights, aux: Sequence[Aux]) -> Weights:
-        """The arrays that the blocks' `update` changes. Both arguments have all the layers, in the model's order."""
-
         def of_one_layer(layer: Weights, aux: Sequence[Aux]) -> Weights:
             changed: Weights = {}
             for block, paths, own in zip(self.stack.pattern, self.block_paths, aux):
@@ -96,7 +119,7 @@ def find_stacks(stacks: Sequence[Stack], tree: ModelTree) -> tuple[StackOfArrays
                 f"{shapes or 'none'}; make the layers with jax.vmap, or join them with jnp.stack in init"
             )
         block_paths = tuple(tuple(path_of[id(leaf)] for leaf in own) for own in picked)
-        new = StackOfArrays(stack, tree, block_paths, depths.pop(), sum(earlier.layers for earlier in found))
+        new = StackOfArrays(stack, tree, block_paths, depths.pop())
         if shared := [path for earlier in found for path in earlier.paths if path in new.paths]:
             raise InputError(f"two stacks pick {shared[0]}; a parameter may belong to only one")
         found.append(new)

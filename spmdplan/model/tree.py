@@ -20,6 +20,7 @@ class Leaf(NamedTuple):
     is_trained: bool
     annotation: Any  # Flax's logical names, as they were given
     in_collection: int  # of a Linen collection other than `params`: how many keys lead from that to it
+    is_rng: bool  # whether it is the key or the count of an NNX random stream
 
 
 def abstract_key() -> jax.ShapeDtypeStruct:
@@ -81,7 +82,8 @@ class ModelTree:
             if is_trained and jnp.issubdtype(x.dtype, jnp.complexfloating):
                 raise InputError(f"parameter {path} is {x.dtype}; hold its real and imaginary parts apart")
             is_trained &= jnp.issubdtype(x.dtype, jnp.floating)
-            self.leaves[path] = Leaf(jax.ShapeDtypeStruct(x.shape, x.dtype), is_trained, annotation, depth)
+            shape, is_rng = jax.ShapeDtypeStruct(x.shape, x.dtype), isinstance(box, nnx.RngState)
+            self.leaves[path] = Leaf(shape, is_trained, annotation, depth, is_rng)
             self._slots.append((path, None))
 
     @property
@@ -102,9 +104,37 @@ class ModelTree:
                 raise InputError(f"the loss adds {path} to the model, where it would be lost; make it in init")
         return arrays
 
-    def model(self, arrays: Mapping[str, Any]) -> Any:
-        """The kind of object that `init` returned. An array that is not given is left abstract."""
-        tree = self._tree(arrays)
+    def given_arrays(self, model: Any) -> dict[str, Any]:
+        """The arrays of something like `init`'s result, each checked against the one that `init` makes."""
+        parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Module | nnx.Variable))
+        tree = nnx.split(model)[1] if any(isinstance(part, nnx.Module) for part in parts) else model
+        given = {path: x for _, _, path, x in _entries(tree)}
+        if missing := [path for path in self.leaves if path not in given]:
+            has = f"its first array is {next(iter(given))}" if given else "it has no arrays"
+            raise InputError(f"params has no {missing[0]}; {has}, and it must be like what init returns")
+        is_array = jax.Array | np.ndarray
+        if extra := [path for path, x in given.items() if path not in self.leaves and isinstance(x, is_array)]:
+            raise InputError(f"params has {extra[0]}, which init does not make")
+        for path, leaf in self.leaves.items():
+            x, wanted = given[path], leaf.shape
+            if not isinstance(x, is_array | np.generic | int | float):
+                raise InputError(f"{path} in params is a {type(x).__name__}; give a NumPy or JAX array")
+            x = given[path] = x if isinstance(x, jax.Array) else np.asarray(x)
+            kinds = (jnp.floating, jnp.integer, jnp.bool, jnp.complexfloating)
+            is_alike = x.dtype == wanted.dtype or any(
+                jnp.issubdtype(x.dtype, kind) and jnp.issubdtype(wanted.dtype, kind) for kind in kinds
+            )
+            if x.shape != wanted.shape or not is_alike:
+                found, made = f"{x.dtype}{list(x.shape)}", f"{wanted.dtype}{list(wanted.shape)}"
+                raise InputError(f"{path} is {found} in params, and init makes {made}")
+        return {path: given[path] for path in self.leaves}
+
+    def model(self, arrays: Mapping[str, Any], others: Any = None) -> Any:
+        """The kind of object that `init` returned. An array that is not given is left abstract.
+
+        `others` takes the place of every leaf that is not an array.
+        """
+        tree = self._tree(arrays, others)
         return tree if self._graph is None else nnx.merge(self._graph, tree)
 
     def held_still(self, weights: Weights) -> Weights:

@@ -2,7 +2,7 @@
 
 The same model code runs in three modes. With none set, every operation is its plain formula on one device: that is
 the reference that `verify` compares with. While the planner traces, operations declare their dimensions and costs.
-Under the runtime they become sharding constraints and tuned kernels.
+Under the runtime they become sharding constraints and tuned kernels. A recording only puts that choice off.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,6 +27,11 @@ class Planning:
     """The planner is tracing, for a cluster of this chip."""
 
     chip: Chip
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A model is traced to find its blocks. The trace will be run in the other modes, so no choice is made yet."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ class Sharded:
         return self.pin(self.total(by_stage, shape, wire), wire)
 
 
-Mode = Planning | Sharded | None
+Mode = Planning | Recording | Sharded | None
 
 # Unlike a context variable, this is part of jit's cache key: a trace of one mode is never reused in another.
 _mode: Any = jax.make_user_context(None)

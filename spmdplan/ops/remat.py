@@ -22,8 +22,13 @@ def _selective(primitive: Any, *args: Any, **params: Any) -> bool:
 
 
 def _none(*args: Any, **params: Any) -> bool:
-    # The last entry is for blocks that multiply by their weights without `spmdplan.nn`.
-    return any(keep(*args, **params) for keep in (_selective, _wide, _policies.dots_with_no_batch_dims_saveable))
+    # The last two are for blocks that multiply by their weights without `spmdplan.nn`.
+    keeps = _selective, _wide, _policies.dots_with_no_batch_dims_saveable, _is_convolution
+    return any(keep(*args, **params) for keep in keeps)
+
+
+def _is_convolution(primitive: Any, *args: Any, **params: Any) -> bool:
+    return primitive.name == "conv_general_dilated"
 
 
 _POLICIES: dict[Remat, Callable[..., Any]] = {

@@ -1,6 +1,6 @@
 """Reading and editing jaxprs, in ways that hold on every supported JAX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,15 @@ Jaxpr = Any  # closed or not; from JAX 0.12 the two are one class
 Equation = Any
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+_MAPS = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
+    convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite
+    le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not one_minus_square or pow random_fold_in
+    random_seed rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt
+    square sub tan tanh xor clz population_count eq_to le_to lt_to real imag conj complex igamma igammac polygamma zeta
+    empty empty2 bessel_i0e bessel_i1e threefry2x32
+"""
+ELEMENTWISE = frozenset(_MAPS.split())
 
 
 def body_key(equation: Equation) -> str | None:
@@ -79,3 +88,26 @@ def with_equations(program: Jaxpr, equations: Sequence[Equation], results: Seque
 def call_in_place_of(replaced: Equation, function: Callable[..., jax.Array], atoms: Sequence[Any]) -> Equation:
     [call] = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in atoms)).eqns
     return call.replace(invars=list(atoms), outvars=replaced.outvars, source_info=replaced.source_info)
+
+
+def scan_counts(scan: Equation) -> tuple[int, int]:
+    """How many of its operands are fixed, and how many carried. Ranks tell, as the parameters differ by version."""
+    body = opened(scan.params["jaxpr"])
+    carried = sum(inner.aval.ndim == outer.aval.ndim for inner, outer in zip(body.outvars, scan.outvars))
+    unsliced = sum(inner.aval.ndim == outer.aval.ndim for inner, outer in zip(body.invars, scan.invars))
+    return unsliced - carried, carried
+
+
+def programs_in(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
+    """Those in an equation's parameters, at any depth."""
+    for param in params.values():
+        for inner in param if isinstance(param, tuple | list) else (param,):
+            if hasattr(inner, "eqns"):
+                yield inner
+                for equation in opened(inner).eqns:
+                    yield from programs_in(equation.params)
+
+
+def holds(params: Mapping[str, Any], primitive: str) -> bool:
+    """Whether any program in an equation's parameters uses that primitive."""
+    return any(equation.primitive.name == primitive for inner in programs_in(params) for equation in opened(inner).eqns)

@@ -1,5 +1,6 @@
 """Turns the winning price into the layout that the runtime takes."""
 
+from spmdplan.config.schema import Pins
 from spmdplan.graph.linearity import nonlinearity
 from spmdplan.layout.axes import BATCH
 from spmdplan.layout.layout import Layout, Pace
@@ -7,9 +8,17 @@ from spmdplan.planner.cost import timing
 from spmdplan.planner.cost.pricing import Price, Pricer
 
 
-def layout_for(pricer: Pricer, price: Price) -> Layout:
+def layout_for(pricer: Pricer, price: Price, pins: Pins) -> Layout:
     graph, strategy = pricer.graph, price.strategy
     refusal = graph.cuts.refusal(BATCH, strategy.microbatches)
+    redraws = bool(refusal) and not pins.microbatches
+    caveat = refusal and f"the pinned microbatches may change the result: {refusal}"
+    if redraws:
+        caveat = (
+            f"nothing else fits, so the batch is cut into {strategy.microbatches} microbatches although the loss draws "
+            "random numbers for it as a whole; each gets its own key, so dropout masks and other draws depend on "
+            "the number of microbatches"
+        )
     return Layout(
         strategy=strategy,
         mesh_order=price.mesh_order,
@@ -31,7 +40,8 @@ def layout_for(pricer: Pricer, price: Price) -> Layout:
         groups_convolutions=any(op.whole for op in graph.convolutions),
         has_linear_backward=not any(map(nonlinearity, graph.segments)),
         block_reads=graph.block_reads,
-        caveat=refusal and f"the pinned microbatches may change the result: {refusal}",
+        caveat=caveat,
+        redraws=redraws,
         compiler_options=pricer.cluster.hardware.compiler_options,
     )
 

@@ -15,12 +15,12 @@ from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import MESH_ORDERS, Axes
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.layout import Layout
-from spmdplan.layout.route import Placement
 from spmdplan.layout.rules import padded_shape
 from spmdplan.layout.schedule import IDLE, Schedule
 from spmdplan.layout.strategy import Strategy
+from spmdplan.model.bundles import Bundle
 from spmdplan.model.objective import Objective
-from spmdplan.model.stacks import StackOfArrays
+from spmdplan.model.stacks import HeldStack
 from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.cost.timing import Links
 from spmdplan.planner.explain.notes import notes
@@ -30,7 +30,7 @@ from spmdplan.planner.explain.survey import MOST_CANDIDATES, LazySurvey, timelin
 from spmdplan.planner.layouts import layout_for
 from spmdplan.planner.saved import save
 from spmdplan.planner.search.ranking import Ranking, Search
-from spmdplan.planner.search.space import Space
+from spmdplan.planner.search.space import Space, may_redraw
 from spmdplan.report.html.markup import save_page
 from spmdplan.report.html.plan import plan_html
 from spmdplan.report.plan import misfit_text, plan_text, title
@@ -42,6 +42,7 @@ from spmdplan.report.plan_report import (
     PlannedCollective,
     PlanReport,
     Sharding,
+    StackDescription,
 )
 from spmdplan.report.survey import Survey
 
@@ -95,7 +96,7 @@ def require_fit(plan: Plan) -> None:
 
 
 @contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """Planning makes a million small objects and frees few. The collector would take a quarter of the time."""
     was_on = gc.isenabled()
     gc.disable()
@@ -106,35 +107,41 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_without_garbage_collection()
+@without_garbage_collection()
 def trace(objective: Objective, cluster: Cluster, pins: Pins) -> Graph:
     return Graph(objective, cluster.hardware.chip, pins.remat or "none")
 
 
-@_without_garbage_collection()
+@without_garbage_collection()
 def make_plan(
     graph: Graph, cluster: Cluster, pins: Pins, mesh_orders: Sequence[Axes] = MESH_ORDERS, with_remedies: bool = True
 ) -> Plan:
     pricer = Pricer(graph, cluster, pins.rules, mesh_orders)
-    while True:  # if the winner's cut of the batch fails its check, the next space leaves that cut out
-        space = Space(graph, cluster.devices, pins)
-        ranking = Search(pricer, space).ranking()
-        if pricer.parts.try_cut(ranking.best.strategy):
-            break
+    space, ranking = _search(pricer, pins, may_redraw=False)
+    if not ranking.best.fits and may_redraw(graph, pins):
+        space, ranking = _search(pricer, pins, may_redraw=True)
 
     best = ranking.best
-    layout = layout_for(pricer, best)
+    layout = layout_for(pricer, best, pins)
     report = _report(pricer, pins, ranking, layout)
     if with_remedies and not best.fits:
         report = replace(report, remedies=tuple(remedies(pricer, pins, best)))
 
-    @_without_garbage_collection()
+    @without_garbage_collection()
     def survey() -> Survey:
         sample = space.sample(MOST_CANDIDATES, ranking.candidates)
         candidates = tuple(_candidate(pricer.price(strategy)) for strategy in sample)
         return Survey(candidates, timeline(Schedule.of(best.strategy)))
 
     return Plan(layout, report, LazySurvey(survey))
+
+
+def _search(pricer: Pricer, pins: Pins, may_redraw: bool) -> tuple[Space, Ranking]:
+    while True:  # if the winner's cut of the batch fails its check, the next space leaves that cut out
+        space = Space(pricer.graph, pricer.cluster.devices, pins, may_redraw)
+        ranking = Search(pricer, space).ranking()
+        if pricer.parts.try_cut(ranking.best.strategy, space.cuts):
+            return space, ranking
 
 
 def _report(pricer: Pricer, pins: Pins, ranking: Ranking, layout: Layout) -> PlanReport:
@@ -154,15 +161,16 @@ def _report(pricer: Pricer, pins: Pins, ranking: Ranking, layout: Layout) -> Pla
         pinned=tuple(key for key, value in pins if value not in (None, {})),
         pinned_rules=dict(pins.rules),
         rules=dict(layout.rules.pairs),
-        shardings={path: _sharding(place, best.strategy) for path, place in layout.places.items()},
+        shardings={own.label: _sharding(own, layout) for own in objective.bundles},
+        stacks=tuple(_stack(own, objective.is_found) for own in objective.stacks if own.blocks),
         stages=_stages(best.strategy, objective.stacks),
         collectives=_collectives(pricer, best.strategy),
         fits=best.fits,
         memory=_memory(best),
         step_seconds=best.step_seconds,
         seconds=best.seconds,
-        tokens_per_second_per_device=objective.rows * next(iter(graph.lengths), 1) / device_seconds,
-        unit="tokens" if graph.lengths else "rows",
+        tokens_per_second_per_device=objective.rows * max(graph.sequence.values(), default=1) / device_seconds,
+        unit="tokens" if graph.sequence else "rows",
         mfu=pricer.model_flops / device_seconds / pricer.peak_flops,
         candidates=ranking.candidates,
         alternatives=tuple(
@@ -190,22 +198,36 @@ def _collectives(pricer: Pricer, strategy: Strategy) -> tuple[PlannedCollective,
     return tuple(sorted(found, key=lambda collective: -collective.step_bytes))
 
 
-def _sharding(place: Placement, strategy: Strategy) -> Sharding:
+def _sharding(bundle: Bundle, layout: Layout) -> Sharding:
+    """Of each of the user's arrays in the bundle. The pieces of a fused one are described by the first."""
+    strategy, places, cut = layout.strategy, [layout.places[name] for name in bundle.names], bundle.arrangement.cut
+    padded = [padded_shape(own.arranged_shape(strategy), own.stored, strategy.sizes) for own in places]
+    joined = list(padded[0])
+    if cut:
+        at = cut.dimension + places[0].first_own_dimension
+        joined[at] = sum(shape[at] for shape in padded)
     return Sharding(
-        dimensions=place.dimensions,
-        spec=place.stored,
-        compute_spec=place.compute,
-        shape=place.shape,
-        padded_shape=padded_shape(place.arranged_shape(strategy), place.stored, strategy.sizes),
+        paths=bundle.paths,
+        dimensions=bundle.of_one_array(places[0].dimensions),
+        spec=bundle.of_one_array(places[0].stored),
+        compute_spec=bundle.of_one_array(places[0].compute),
+        unpadded_spec=bundle.written_spec(places[0].stored, strategy.sizes),
+        shape=bundle.arrangement.shape,
+        padded_shape=bundle.of_one_array(joined),
+        pieces=tuple(cut.sizes) if cut else (),
     )
 
 
-def _stages(strategy: Strategy, stacks: Sequence[StackOfArrays]) -> tuple[tuple[int, ...], ...]:
+def _stack(stack: HeldStack, is_found: bool) -> StackDescription:
+    return StackDescription(stack.layers * stack.blocks, stack.blocks, is_found)
+
+
+def _stages(strategy: Strategy, stacks: Sequence[HeldStack]) -> tuple[tuple[int, ...], ...]:
     """The blocks that each stage holds, counted from 0 through all the stacks."""
     stages: list[list[int]] = [[] for _ in range(strategy.pp if stacks else 0)]
     blocks_before = 0
     for stack in stacks:
-        period = len(stack.stack.pattern)
+        period = stack.blocks
         for held, places in zip(stages, Schedule.of(strategy).layer_table(stack.layers)):
             repeats = places[places != IDLE].tolist()
             held += [blocks_before + repeat * period + position for repeat in repeats for position in range(period)]

@@ -6,8 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from spmdplan.layout.axes import AXIS_NAMES
 from spmdplan.layout.strategy import Strategy
-from spmdplan.report.plan_report import ComparedCount, ModelDescription, PlanReport, RefusedCount, Sharding
-from spmdplan.report.units import Row, duration, one_line, printable, size, table
+from spmdplan.report.plan_report import (
+    ComparedCount,
+    ModelDescription,
+    PlanReport,
+    RefusedCount,
+    Sharding,
+    StackDescription,
+)
+from spmdplan.report.units import Row, duration, one_line, printable, rate, size, table
 
 COMPARISON = "Predicted for the same batch on other device counts"
 _MAIN_SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
@@ -60,6 +67,8 @@ def facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
         yield "model", _sizes_text(model)
         tokens = f"{model.global_batch:,} x {model.seq_len:,} tokens"
         yield "batch", ", ".join([tokens, model.precision, *plan.kernels])
+    if found := [_stack_text(stack) for stack in plan.stacks if stack.found]:
+        yield "found", f"{', and then '.join(found)}, in the trace"
     yield "layout", layout_text(plan.strategy)
     if plan.crosses_network:
         order = " x ".join(plan.strategy.active(plan.mesh_order))
@@ -67,11 +76,15 @@ def facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
         yield "mesh", f"{order}, outermost first; between {nodes}: {', '.join(plan.crosses_network)}"
     if plan.pinned:
         yield "pinned", ", ".join(plan.pinned)
-    speed = f"{plan.tokens_per_second_per_device:,.0f} {plan.unit}/s a device, {plan.mfu:.1%} MFU"
+    speed = f"{rate(plan.tokens_per_second_per_device)} {plan.unit}/s a device, {plan.mfu:.1%} MFU"
     yield "predicted", f"{duration(plan.step_seconds)} a step, {speed}"
     if budget := plan.budget:
         cost = f"{duration(budget.days * _DAY_SECONDS)}, {_hours(budget.device_hours)} device-hours"
         yield "whole run", f"{budget.tokens:,} tokens: {budget.steps:,} steps, {cost}"
+
+
+def _stack_text(stack: StackDescription) -> str:
+    return f"{stack.layers} layers" + (f" in a pattern of {stack.period}" if stack.period > 1 else " that are alike")
 
 
 def _sizes_text(model: ModelDescription) -> str:
@@ -123,9 +136,9 @@ def _time(plan: PlanReport) -> Iterator[str]:
 
 def shape_text(sharding: Sharding) -> str:
     shape = " x ".join(map(str, sharding.shape))
-    if sharding.padded_shape == sharding.shape:
-        return shape
-    return f"{shape}, padded to {' x '.join(map(str, sharding.padded_shape))}"
+    if sharding.padded_shape != sharding.shape:
+        shape += f", padded to {' x '.join(map(str, sharding.padded_shape))}"
+    return f"{shape}, in pieces of {' + '.join(map(str, sharding.pieces))}" if sharding.pieces else shape
 
 
 def _spec_text(sharding: Sharding) -> str:
@@ -204,7 +217,7 @@ def comparison_row(row: ComparedCount | RefusedCount) -> Row:
     return (
         devices,
         duration(row.best.step_seconds),
-        f"{row.tokens_per_second_per_device:,.0f}",
+        rate(row.tokens_per_second_per_device),
         f"{row.mfu:.1%}",
         size(row.best.memory.peak),
         duration(row.budget.days * _DAY_SECONDS) if row.budget else "",

@@ -98,22 +98,37 @@ class Alternative:
 
 @dataclass(frozen=True)
 class Sharding:
-    """How one parameter is split."""
+    """How one parameter is split, or the same parameter of every layer."""
 
+    paths: tuple[str, ...]
     dimensions: tuple[str, ...]
     spec: Spec  # of the master copy
     compute_spec: Spec  # while the model uses the parameter
+    unpadded_spec: Spec  # one that divides its own shape
     shape: Shape
     padded_shape: Shape
+    pieces: tuple[int, ...]  # the sizes of a fused weight's pieces, each of which is split by itself
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "dimensions": list(self.dimensions),
             "spec": [list(axes) for axes in self.spec],
             "compute_spec": [list(axes) for axes in self.compute_spec],
+            "unpadded_spec": [list(axes) for axes in self.unpadded_spec],
             "shape": list(self.shape),
             "padded_shape": list(self.padded_shape),
+            "pieces": list(self.pieces),
         }
+
+
+@dataclass(frozen=True)
+class StackDescription:
+    layers: int
+    period: int  # after how many layers its pattern repeats
+    found: bool  # whether it came from the trace
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"layers": self.layers, "found": self.found}
 
 
 @dataclass(frozen=True)
@@ -191,7 +206,8 @@ class PlanReport:
     pinned: tuple[str, ...]  # the keys of `[parallel]` that were given
     pinned_rules: Mapping[str, Axes]
     rules: Mapping[str, Axes]
-    shardings: Mapping[str, Sharding]  # by parameter
+    shardings: Mapping[str, Sharding]  # by parameter, or by a label for those of all the layers
+    stacks: tuple[StackDescription, ...]
     stages: tuple[tuple[int, ...], ...]  # the layers on each pipeline stage
     collectives: tuple[PlannedCollective, ...]  # those that send the most come first
 
@@ -240,7 +256,8 @@ class PlanReport:
             "pinned": list(self.pinned),
             "rules": {name: list(axes) for name, axes in self.rules.items()},
             "kernels": list(self.kernels),
-            "shardings": {path: sharding.to_dict() for path, sharding in self.shardings.items()},
+            "shardings": {path: own.to_dict() for own in self.shardings.values() for path in own.paths},
+            "stacks": [stack.to_dict() for stack in self.stacks],
             "stages": [list(layers) for layers in self.stages],
             "collectives": [collective.to_dict() for collective in self.collectives],
             "candidates": self.candidates,

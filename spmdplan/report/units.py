@@ -13,6 +13,11 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def rate(per_second: float) -> str:
+    """In whole numbers, or where those would say too little, to two digits."""
+    return f"{per_second:,.0f}" if per_second >= 9.95 else f"{per_second:.2g}"
+
+
 def duration(seconds: float) -> str:
     for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * scale:

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from spmdplan.model.keys import embedding_keys, layer_keys
 from spmdplan.model.loss import Weighted
 from spmdplan.model.objective import Objective, SideResults
 from spmdplan.model.parts import Stream
@@ -13,7 +12,7 @@ from spmdplan.model.tree import Weights
 from spmdplan.passes.loops import loop
 from spmdplan.passes.partial_sums import with_joined_sums
 from spmdplan.runtime.cotangent import Cotangent
-from spmdplan.runtime.replicas import Replicas
+from spmdplan.runtime.replicas import Microbatches, Replicas
 from spmdplan.runtime.weights import fetched
 
 
@@ -21,7 +20,7 @@ class Ends:
     """Each end is given only the weights that it reads, so it gathers and reduces no others."""
 
     def __init__(
-        self, objective: Objective, replicas: Replicas, held: Weights, batches: Any, cotangent: Cotangent
+        self, objective: Objective, replicas: Replicas, held: Weights, batches: Microbatches, cotangent: Cotangent
     ) -> None:
         self._objective, self._replicas, self._layout = objective, replicas, replicas.layout
         self._held, self._batches, self._cotangent = held, batches, cotangent
@@ -74,15 +73,13 @@ class Ends:
 
     def _inputs(self, paths: tuple[str, ...], microbatch: jax.Array | int) -> tuple[Weights, Any, jax.Array]:
         weights = fetched({path: self._held[path] for path in paths}, self._layout.routes, self._replicas.mode)
-        batch, keys = jax.tree.map(lambda x: x[microbatch], self._batches)
+        batch, keys = jax.tree.map(lambda x: x[microbatch], self._batches[:2])
         return weights, batch, keys
 
     def _entry(self, weights: Weights, batch: Any, keys: jax.Array) -> Stream:
-        return self._objective.entry(weights, batch, embedding_keys(keys))
+        return self._objective.entry(weights, batch, self._batches.keying.entry(keys))
 
     def _exit(
         self, weights: Weights, carried: Weights, stream: Stream, batch: Any, keys: jax.Array
     ) -> tuple[Any, SideResults]:
-        if stacks := self._objective.stacks:
-            keys = layer_keys(keys, sum(stack.layers for stack in stacks))
-        return self._objective.exit(weights, carried, stream, batch, keys)
+        return self._objective.exit(weights, carried, stream, batch, self._batches.keying.exit(keys))

@@ -17,16 +17,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 from spmdplan.layout.route import When
 from spmdplan.layout.rules import Spec
 from spmdplan.layout.schedule import IDLE, Schedule
-from spmdplan.model.keys import layer_keys
 from spmdplan.model.parts import Aux, Stream
-from spmdplan.model.stacks import StackOfArrays
+from spmdplan.model.stacks import HeldStack
 from spmdplan.model.tree import Weights
 from spmdplan.ops.remat import checkpointed
 from spmdplan.passes.loops import loop
 from spmdplan.passes.ordering import in_rounds
 from spmdplan.passes.partial_sums import with_joined_sums
 from spmdplan.runtime.gradients import GradientSums
-from spmdplan.runtime.replicas import Replicas
+from spmdplan.runtime.replicas import Microbatches, Replicas
 from spmdplan.runtime.split_vjp import Residuals, SplitVjp, on_row_pieces
 from spmdplan.runtime.stream import StreamLayout
 from spmdplan.runtime.ticks import Unit
@@ -47,12 +46,12 @@ class Layers:
 
     def __init__(
         self,
-        stack: StackOfArrays,
+        stack: HeldStack,
         schedule: Schedule,
         replicas: Replicas,
         stream: StreamLayout,
         held: Weights,
-        batches: Any,
+        batches: Microbatches,
     ) -> None:
         layout = replicas.layout
         self._stack, self._schedule, self._stream, self._batches = stack, schedule, stream, batches
@@ -190,14 +189,14 @@ class Layers:
 
         `gathered` has those of the layer's weights whose ZeRO split was undone by layer.
         """
-        before = self._stack.layers_before
+        keying, number = self._batches.keying, self._schedule.stacks_before
         stages = jnp.arange(self._schedule.stages) if self._is_pipelined else 0
         layer = (unit.chunk * self._schedule.stages + stages) * self._depth + index
         slices = {path: self._take(x, unit.chunk * self._depth + index) for path, x in self._weights.items()}
 
         def data(microbatch: jax.Array, layer: jax.Array) -> tuple[Any, jax.Array]:
-            batch, keys = jax.tree.map(lambda x: _take(x, microbatch), self._batches)
-            return batch, self._replicas.map(lambda layer, keys: layer_keys(keys, layer, before))(layer, keys)
+            batch, keys = jax.tree.map(lambda x: _take(x, microbatch), self._batches[:2])
+            return batch, self._replicas.map(lambda layer, keys: keying.layer(keys, number, layer))(layer, keys)
 
         batch, keys = self._each_stage(data)(jnp.maximum(unit.microbatch, 0), layer)
         weights = fetched(slices | gathered, self._routes, self._mode, self._stage_spec)

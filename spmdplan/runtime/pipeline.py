@@ -21,7 +21,7 @@ from spmdplan.runtime.cotangent import Cotangent
 from spmdplan.runtime.ends import Ends
 from spmdplan.runtime.gradients import GradientSums
 from spmdplan.runtime.layers import Layers, Ring
-from spmdplan.runtime.replicas import Replicas
+from spmdplan.runtime.replicas import Microbatches, Replicas
 from spmdplan.runtime.stream import StreamLayout
 from spmdplan.runtime.ticks import Tick, ticks_of, with_events
 
@@ -63,7 +63,7 @@ class Totals(NamedTuple):
 
 class Pipeline:
     def __init__(
-        self, objective: Objective, replicas: Replicas, held: Weights, batches: Any, cotangent: Cotangent
+        self, objective: Objective, replicas: Replicas, held: Weights, batches: Microbatches, cotangent: Cotangent
     ) -> None:
         self._objective, self._replicas, self._mode = objective, replicas, replicas.mode
         self._strategy, self._sums = replicas.layout.strategy, GradientSums(replicas)

@@ -19,6 +19,7 @@ from spmdplan.runtime.loss_scale import initial_loss_scale
 from spmdplan.runtime.options import init_options, known_options
 from spmdplan.runtime.state import State, StateLayout
 from spmdplan.runtime.step import Metrics, Step
+from spmdplan.runtime.written import WrittenForm
 
 _STEP_KEYS = 0x73746570  # keeps the steps' keys apart from those that `init` draws
 
@@ -29,7 +30,7 @@ class Program:
     def __init__(
         self, objective: Objective, layout: Layout, mesh: Mesh, eager: bool = False, attention: str | None = None
     ) -> None:
-        self._objective, self.layout, self.mesh = objective, layout, mesh
+        self.objective, self.layout, self.mesh = objective, layout, mesh
         mode = Sharded(mesh, layout.rules, eager, attention, ordered=layout.pace is not None)
         self.state_layout = StateLayout(objective, layout, mode)
         self._body = Step(objective, layout, mode, self.state_layout)
@@ -41,13 +42,15 @@ class Program:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_row), objective.batch
         )
         of_state = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        of_weights = {path: x.sharding for path, x in self.state_layout.unpadded().items()}
-        of_gradients = {path: of_weights[path] for path in objective.trained}
+        self.written = WrittenForm(objective, layout, mode, self.state_layout)
+        of_weights = {path: x.sharding for path, x in self.written.arrays.items()}
+        of_gradients = {path: of_weights[path] for path in objective.written.trained}
 
         init = partial(jax.jit, self._init, out_shardings=of_state)
         self.init = init(compiler_options=init_options(mesh))
         self.init_from_weights = jax.jit(self._init_from_weights, out_shardings=of_state, donate_argnums=1)
         self.loss = jax.jit(self._loss, out_shardings=whole)
+        self.evaluate = jax.jit(self._evaluate, in_shardings=(of_state, by_row))
         self.weights = jax.jit(self._weights, out_shardings=of_weights)
         self.gradients = jax.jit(self._gradients, out_shardings=(whole, of_gradients, whole))
 
@@ -74,15 +77,14 @@ class Program:
         return self._body.run(state, batch)
 
     def _init(self, key: jax.Array) -> State:
-        weights, carried = self._objective.initial(key)
+        weights, carried = self.objective.initial(key)
         return self._first_state(key, self.state_layout.in_step_order(weights), carried)
 
-    def _init_from_weights(self, key: jax.Array, stored: Weights) -> State:
-        assert not self._objective.carried  # only a config's model has pretrained weights, and it carries nothing
-        return self._first_state(key, self.state_layout.unpad_params(stored), {})
+    def _init_from_weights(self, key: jax.Array, stored: Weights, carried: Weights) -> State:
+        return self._first_state(key, self.state_layout.unpad_params(stored), carried)
 
     def _first_state(self, key: jax.Array, masters: Weights, carried: Weights) -> State:
-        params, moments = self.state_layout.pad(masters, self._objective.optimizer.init(self._objective.tree(masters)))
+        params, moments = self.state_layout.pad(masters, self.state_layout.optimizer.init(self.objective.tree(masters)))
         return State(
             params=params,
             optimizer=moments,
@@ -94,7 +96,12 @@ class Program:
         )
 
     def _weights(self, state: State) -> Weights:
-        return self.state_layout.in_model_order(self.state_layout.unpad_params(state.params))
+        """The user's arrays."""
+        each = (self.written.given(bundle, state.params) for bundle in self.objective.bundles)
+        return {path: x for arrays in each for path, x in arrays.items()}
+
+    def _evaluate(self, state: State, batch: Any) -> Metrics:
+        return self._body.evaluate(state, batch)
 
     def _loss(self, stored: Weights, batch: Any) -> jax.Array:
         """The step's own loss. Nothing reads the gradients, so the compiler drops their work."""
@@ -104,7 +111,7 @@ class Program:
     def _gradients(
         self, weights: Weights, carried: Weights, batch: Any, key: jax.Array
     ) -> tuple[jax.Array, Weights, SideResults]:
-        """For `verify`: the step's own loss, gradients, aux and new state, taken and given in the model's shapes."""
-        masters = self.state_layout.in_step_order(weights)
+        """For `verify`: the step's own loss, gradients, aux and new state, taken and given as the user's arrays."""
+        masters = self.state_layout.in_step_order(self.objective.held(weights))
         loss, gradients, side_results = self._body.both_ways(masters, carried, batch, key, jnp.float32(1))
-        return loss, self.state_layout.in_model_order(gradients), side_results
+        return loss, self.objective.given(self.state_layout.in_model_order(gradients)), side_results

@@ -6,7 +6,7 @@ and the runtime, not the partitioner, decides when they are added up.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,20 @@ import jax.numpy as jnp
 from spmdplan.layout.axes import BATCH, COMPUTE_AXES, LENGTH
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import Names, Spec, ways
-from spmdplan.model.keys import row_keys
+from spmdplan.model.keys import Keying, microbatch_keys
 from spmdplan.model.loss import Weighted
+from spmdplan.model.objective import Objective
+from spmdplan.model.tree import Weights
 from spmdplan.ops.modes import REPLICA, Sharded, use_mode
 from spmdplan.passes.convolutions import with_local_convolutions
+
+
+class Microbatches(NamedTuple):
+    """The arrays of the first two have the microbatches first, and then any replicas."""
+
+    batch: Any
+    keys: Any
+    keying: Keying
 
 
 class Replicas:
@@ -43,17 +53,18 @@ class Replicas:
 
         return run
 
-    def cut_batch(self, batch: Any) -> Any:
-        leaves, structure = jax.tree.flatten(batch)
-        return jax.tree.unflatten(structure, map(self._cut, leaves, self.layout.batch_dimensions))
-
-    def cut_keys(self, keys: jax.Array) -> jax.Array:
+    def cut(self, objective: Objective, batch: Any, key: jax.Array, carried: Weights) -> Microbatches:
         """The rows' keys are cut with the rows. From a single key, each microbatch gets one of its own."""
+        leaves, structure = jax.tree.flatten(batch)
+        batches = jax.tree.unflatten(structure, map(self._cut, leaves, self.layout.batch_dimensions))
+        part = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1 + len(self.spec) :], x.dtype), batches)
+        keys, keying = objective.keys(key), objective.keying(carried, part)
         if keys.ndim:
-            return self._cut(keys, (BATCH,))
-        count = self.layout.strategy.microbatches
-        keys = keys[None] if count == 1 else row_keys(keys, count)
-        return jnp.broadcast_to(keys[:, None], (count, self.count)) if self.axes else keys
+            return Microbatches(batches, self._cut(keys, (BATCH,)), keying)
+        keys = keying.for_microbatches(microbatch_keys(keys, self.layout.strategy.microbatches))
+        if self.axes:
+            keys = jax.tree.map(lambda x: jnp.broadcast_to(x[:, None], (len(x), self.count, *x.shape[1:])), keys)
+        return Microbatches(batches, keys, keying)
 
     def _cut(self, x: jax.Array, names: Names) -> jax.Array:
         """From `[rows, ...]` to `[microbatches, replicas, rows, ...]`, without replicas if there are none.

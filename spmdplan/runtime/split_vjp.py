@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from spmdplan.model.keys import Given
 from spmdplan.model.parts import Aux, Stream, side_loss
 from spmdplan.model.stacks import BlockFunction
 from spmdplan.model.tree import Weights
@@ -46,10 +47,11 @@ class SplitVjp:
 def on_row_pieces(block: BlockFunction, parts: int) -> BlockFunction:
     """Splits a replica's rows into that many pieces, and runs the block on each."""
 
-    def run(weights: Weights, *by_row: Any) -> tuple[Stream, Aux]:
+    def run(weights: Weights, stream: Stream, batch: Any, keys: Any) -> tuple[Stream, Aux]:
+        by_row, whole = ((stream, batch), (keys,)) if isinstance(keys, Given) else ((stream, batch, keys), ())
         size = len(jax.tree.leaves(by_row)[0]) // parts
         cuts = (jax.tree.map(lambda x, at=part * size: x[at : at + size], by_row) for part in range(parts))
-        streams, aux = zip(*(block(weights, *cut) for cut in cuts))
+        streams, aux = zip(*(block(weights, *cut, *whole) for cut in cuts))
         return jax.tree.map(lambda *x: jnp.concatenate(x), *streams), jax.tree.map(lambda *x: sum(x) / parts, *aux)
 
     return run if parts > 1 else block

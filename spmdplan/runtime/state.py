@@ -13,10 +13,11 @@ import jax.numpy as jnp
 
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.mesh import sharding
-from spmdplan.layout.rules import Shape, Spec, even_part, padded_shape, ways
+from spmdplan.layout.rules import Shape, Spec, padded_shape
 from spmdplan.model.objective import Objective
 from spmdplan.model.tree import Weights
 from spmdplan.ops.modes import Sharded
+from spmdplan.passes.arrangement import Interleaving
 
 
 class State(NamedTuple):
@@ -36,7 +37,9 @@ class StateLayout:
             path: jax.ShapeDtypeStruct(place.arranged_shape(layout.strategy), place.dtype)
             for path, place in layout.places.items()
         }
-        self._optimizer = jax.eval_shape(objective.optimizer.init, objective.tree(self.shapes))
+        self._order = Interleaving(layout.strategy.pp, layout.strategy.chunks)
+        self.optimizer = objective.optimizer_in(self._order, lambda x: mode.pin(x, ()))
+        self._optimizer = objective.optimizer_shapes(self.shapes)
         self.owners = objective.owners(self._optimizer, self.shapes)
 
     def _map(self, function: Callable[[Any, Shape, Spec], Any], params: Any, optimizer: Any) -> tuple[Any, Any]:
@@ -111,36 +114,11 @@ class StateLayout:
     def from_model(self, path: str, x: jax.Array) -> jax.Array:
         return self._mode.pad(self._arranged(path, x), self._layout.places[path].stored)
 
-    def unpadded(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The model's shapes. An axis that does not divide its dimension moves to one that it does."""
-        sizes = self._mode.mesh.shape
-        shapes = {}
-        for path, place in self._layout.places.items():
-            spec = list(even_part(place.shape, place.stored, sizes))
-            for axes in (axes for axes, kept in zip(place.stored, tuple(spec)) if axes != kept):
-                room = [i for i, size in enumerate(place.shape) if size % ways(spec[i] + axes, sizes) == 0]
-                if room:
-                    spec[room[-1]] += axes
-            shapes[path] = jax.ShapeDtypeStruct(
-                place.shape, place.dtype, sharding=sharding(self._mode.mesh, tuple(spec))
-            )
-        return shapes
-
     def _is_interleaved(self, path: str) -> bool:
         return self.is_stacked(path) and self._layout.strategy.chunks > 1
 
     def _arranged(self, path: str, x: jax.Array) -> jax.Array:
-        if self._is_interleaved(path):
-            x = jnp.pad(x, [(0, self.shapes[path].shape[0] - len(x))] + [(0, 0)] * (x.ndim - 1))
-            x = _transpose_runs(x, self._layout.strategy.chunks, self._layout.strategy.pp)
-        return self._mode.pin(x, self._layout.places[path].stored)
+        return self._mode.pin(self._order.applied(x) if self.is_stacked(path) else x, self._layout.places[path].stored)
 
     def _in_model_order(self, path: str, x: jax.Array) -> jax.Array:
-        if not self._is_interleaved(path):
-            return x
-        strategy = self._layout.strategy
-        return _transpose_runs(x, strategy.pp, strategy.chunks)[: self._layout.places[path].shape[0]]
-
-
-def _transpose_runs(x: jax.Array, outer: int, inner: int) -> jax.Array:
-    return x.reshape(outer, inner, -1, *x.shape[1:]).swapaxes(0, 1).reshape(x.shape)
+        return self._order.undone(x, self._layout.places[path].shape[0]) if self.is_stacked(path) else x

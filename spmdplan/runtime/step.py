@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from spmdplan.layout.layout import Layout
-from spmdplan.model.objective import Objective, SideResults
+from spmdplan.model.objective import Objective, SideResults, takes_extra_arguments
 from spmdplan.model.parts import all_aux, with_side_losses
 from spmdplan.model.tree import Weights
 from spmdplan.ops.modes import Sharded
@@ -44,7 +44,7 @@ class Step:
 
     def run(self, state: State, batch: Any) -> tuple[State, Metrics]:
         masters, moments = self._state_layout.unpad(state)
-        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)
+        key = _key_of_step(state)
 
         def pass_at(weights: Weights) -> Pass:
             return self.both_ways(masters | weights, state.carried, batch, key, state.loss_scale)
@@ -73,6 +73,12 @@ class Step:
         params, moments = self._state_layout.pad(masters, moments)
         return State(params, moments, carried, state.step + 1, state.key, scale, steady_steps), metrics
 
+    def evaluate(self, state: State, batch: Any) -> Metrics:
+        """The loss and aux that `run` would give. Nothing reads the gradients, so the compiler drops their work."""
+        masters = self._state_layout.unpad_params(state.params)
+        loss, _, (aux, _) = self.both_ways(masters, state.carried, batch, _key_of_step(state), state.loss_scale)
+        return {"loss": self._mode.pin(loss, ())} | ({"aux": aux} if jax.tree.leaves(aux) else {})
+
     def both_ways(self, masters: Weights, carried: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> Pass:
         """Moves the weights, cuts the batch, runs the ticks forward and backward, and adds up their results."""
         objective, layout, replicas = self._objective, self._layout, self._replicas
@@ -85,12 +91,11 @@ class Step:
         )
 
         held = moved_for_step(masters, layout.routes, self._mode)
-        batches = replicas.cut_batch(batch), replicas.cut_keys(objective.keys(key))
         # Op by op, plain autodiff runs the layers where it can, so that a debugger sees their values.
         has_plain_blocks = objective.stacks and not layout.blocks_give_aux and not objective.block_state
         is_plain = self._mode.eager and layout.strategy.pp == 1 and has_plain_blocks
         model = objective.as_one_part() if is_plain else objective
-        totals = Pipeline(model, replicas, held, batches, cotangent).run(carried)
+        totals = Pipeline(model, replicas, held, replicas.cut(model, batch, key, carried), cotangent).run(carried)
 
         loss = with_side_losses(jax.tree.map(jnp.sum, totals.loss), totals.block_aux)
         mean, gradients = cotangent.finish(loss, GradientSums(replicas).finish(totals.gradient_sums))
@@ -123,7 +128,11 @@ class Step:
 
         tree = objective.tree(masters)
         grad = objective.tree({path: x.astype(masters[path].dtype) for path, x in result.gradients.items()})
-        takes_more = isinstance(objective.optimizer, optax.GradientTransformationExtraArgs | optax.MultiSteps)
-        more = {"value": result.loss, "grad": grad, "value_fn": value_fn} if takes_more else {}
-        updates, moments = objective.optimizer.update(grad, moments, tree, **more)
+        optimizer = self._state_layout.optimizer
+        more = {"value": result.loss, "grad": grad, "value_fn": value_fn} if takes_extra_arguments(optimizer) else {}
+        updates, moments = optimizer.update(grad, moments, tree, **more)
         return optax.apply_updates(objective.flat(tree), objective.flat(updates)), moments
+
+
+def _key_of_step(state: State) -> jax.Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(state.key), state.step)

@@ -112,7 +112,7 @@ class Trainer:
     def _first_state(self, program: Program) -> State:
         key = jax.random.key(np.uint32(self._config.train.seed))
         if self._config.model.pretrained is not None:
-            return program.init_from_weights(key, Portable(program).params(self._pretrained.sharded))
+            return program.init_from_weights(key, Portable(program).params(self._pretrained.sharded), {})
         with ThreadPoolExecutor(1) as pool:  # XLA compiles `init` while Python traces the step, which jit remembers
             init = pool.submit(program.init.lower(key).compile)
             if self._config.train.jit:

@@ -1,5 +1,6 @@
 """The parts of a batch that a strategy runs apart: its microbatches, their replicas, and a block's two halves."""
 
+from spmdplan.graph.cuts import Cuts
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, ROW_AXES, Axes
 from spmdplan.layout.rules import ways
@@ -15,7 +16,7 @@ class BatchParts:
 
         Their `vmap` would turn a convolution into a grouped one, for which the partitioner gathers the rows.
         """
-        is_staged = self._graph.objective.is_staged
+        is_staged = bool(self._graph.stream)
         copying = tuple(axis for axis in strategy.active(ROW_AXES) if axis in COPY_AXES)
         rows: Axes = ()
         parts = ways(copying, strategy.sizes) * strategy.microbatches
@@ -32,13 +33,11 @@ class BatchParts:
         parts = 2 * strategy.row_ways * strategy.microbatches
         stream, rows = self._graph.stream, self._graph.objective.rows
         is_wanted = self._orders_collectives and strategy.tp > 1
-        is_by_row = bool(stream) and all(leaf.shape[0] == rows for leaf in stream)
+        is_by_row = bool(stream) and all((leaf.names[:1], leaf.shape[:1]) == ((BATCH,), (rows,)) for leaf in stream)
         return 2 if is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts) else 1
 
-    def try_cut(self, strategy: Strategy) -> bool:
-        """`Cuts.try_cut`, for the parts of the batch that the strategy runs apart."""
+    def try_cut(self, strategy: Strategy, cuts: Cuts) -> bool:
+        """`cuts.try_cut`, for the parts of the batch that the strategy runs apart."""
         replicas = ways((axis for axis in self.replica_axes(strategy) if axis in ROW_AXES), strategy.sizes)
         parts = replicas * strategy.microbatches
-        return all(
-            self._graph.cuts.try_cut(count, strategy.cp) for count in (parts, parts * self.block_parts(strategy))
-        )
+        return all(cuts.try_cut(count, strategy.cp) for count in (parts, parts * self.block_parts(strategy)))

@@ -267,7 +267,9 @@ class Pricer:
         if key not in self._streams:
             self._streams[key], sizes = [], strategy.sizes
             for leaf in self.graph.stream:
-                shape = (leaf.shape[0] // strategy.microbatches, *leaf.shape[1:])
+                shape = tuple(
+                    n // (strategy.microbatches if name == BATCH else 1) for name, n in zip(leaf.names, leaf.shape)
+                )
                 spec = self.book.rules(strategy).spec(leaf.names)
                 wire = wire_spec(spec, sizes) if strategy.pp > 1 else spec
                 inside, between = (Piece(shape, own, leaf.itemsize).bytes(sizes) for own in (spec, wire))

@@ -45,7 +45,7 @@ class RuleBook:
         """The names for tp to split: those with the least traffic for their work, and at most one of each weight."""
         stream = (name for leaf in self._graph.stream for name in leaf.names)
         given = (name for tensor in self._graph.batch for name in tensor.names)
-        blocked = {BATCH, LENGTH, *stream, *given, *self.pinned, *self.needed_whole}
+        blocked = {BATCH, LENGTH, *self._graph.sequence, *stream, *given, *self.pinned, *self.needed_whole}
         work: dict[str, float] = defaultdict(float)
         traffic: Counter[str] = Counter()
         for op in self._ops:
@@ -84,6 +84,8 @@ class RuleBook:
                 pairs.append((name, in_blocks if name in self.in_block else outside))
         by_length = strategy.active(axes_that_split(LENGTH))
         pairs.append((LENGTH, by_length + in_blocks if strategy.sequence_parallel else by_length))
+        if strategy.sequence_parallel:
+            pairs += [(name, in_blocks) for name in self._graph.sequence if name not in (LENGTH, *self.pinned)]
         return Rules(tuple((name, axes) for name, axes in pairs if axes))
 
     def _keeps_in_step(self, name: str, tp: int) -> bool:

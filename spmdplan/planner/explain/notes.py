@@ -18,6 +18,7 @@ _RULE_AXES = axes_that_split(None)  # the planner picks the names that these spl
 
 def notes(pricer: Pricer, layout: Layout, pins: Pins) -> list[str]:
     found = [
+        *_finding(pricer),
         *_padding(layout),
         *_left_whole_by_rules(pricer, layout),
         *_left_whole_in_storage(layout),
@@ -28,11 +29,26 @@ def notes(pricer: Pricer, layout: Layout, pins: Pins) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def _finding(pricer: Pricer) -> Iterator[str]:
+    objective = pricer.graph.objective
+    if objective.doubt:
+        yield (
+            f"no stack of layers was found, so there is no remat or pipeline, and FSDP gathers all weights at once: "
+            f"{objective.doubt}"
+        )
+    if objective.misnamed:
+        yield f"the logical names of these are not one for each dimension, and are dropped: {listed(objective.misnamed)}"
+    if dropped := pricer.graph.dropped_names:
+        yield f"these logical names are dropped, as the model ties their dimensions to another name: {listed(dropped)}"
+
+
 def _padding(layout: Layout) -> Iterator[str]:
     strategy = layout.strategy
     for place in layout.places.values():
         padded = padded_shape(place.arranged_shape(strategy), place.stored, strategy.sizes)
         for index, (name, size, full, axes) in enumerate(zip(place.dimensions, place.shape, padded, place.stored)):
+            if size == 1 and place.stacked and index == 0:
+                continue  # what lies between two stacks
             if full != size and place.stacked and index == 0:
                 depth = Schedule.of(strategy).layers_per_chunk(size)
                 yield f"{size} layers are padded to {full} places, {depth} to a chunk; empty places cost time as bubble"

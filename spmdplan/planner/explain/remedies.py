@@ -10,10 +10,10 @@ from spmdplan.layout.cluster import GIB
 from spmdplan.layout.rules import divisors
 from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.search.ranking import Search
-from spmdplan.planner.search.space import LeanSpace
+from spmdplan.planner.search.space import LeanSpace, may_redraw
 
 _MOST_DOUBLINGS = 10
-_MOST_TRIES, _MOST_BETWEEN = 12, 4  # each is a search
+_MOST_TRIES, _MOST_BETWEEN, _MOST_COUNTS = 12, 4, 24  # each is a search
 _SHORTEST = 128  # a shorter row is no remedy that anyone would take
 
 
@@ -24,7 +24,9 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
     found = [f"free parallel.{key}" for key in pinned if _fits(pricer, _freed(pins, [key]))]
     if not found and len(pinned) > 1 and _fits(pricer, _freed(pins, pinned)):
         found.append("free the pins in [parallel]")
-    if reason := _obstacle_to_microbatches(pricer, pins):
+    if obstacle := _obstacle_to_microbatches(pricer, pins):
+        count, reason = obstacle
+        found.insert(0, f"pin parallel.microbatches = {count}, which may change the result ({reason})")
         found.append(f"change the loss so that it allows more microbatches ({reason}; see docs/your-model.md)")
 
     if cluster.hardware.memory_gib is not None:  # else more devices only share the same host
@@ -40,13 +42,16 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price) -> list[str]:
     return [*found, f"use devices with {needed * 1.005 / GIB:.3g} GiB of memory".replace("e+0", "e")]
 
 
-def _obstacle_to_microbatches(pricer: Pricer, pins: Pins) -> str | None:
-    """Why the batch is cut no further, if a finer cut would fit. A pinned count is priced even where it is refused."""
-    if pins.microbatches or not (limit := pricer.graph.cuts.limit(BATCH)):
+def _obstacle_to_microbatches(pricer: Pricer, pins: Pins) -> tuple[int, str] | None:
+    """The fewest microbatches that would fit, and why the batch is not cut so. A pinned count is always priced."""
+    graph = pricer.graph
+    cuts = graph.redrawing_cuts if may_redraw(graph, pins) else graph.cuts
+    if pins.microbatches or not (limit := cuts.limit(BATCH)):
         return None
-    finer = [count for count in divisors(pricer.graph.objective.rows) if count > limit.most_parts]
-    tries = (pins.model_copy(update={"microbatches": count}) for count in finer[::-1][:_MOST_TRIES])
-    return limit.reason if any(_fits(pricer, pinned) for pinned in tries) else None
+    finer = [count for count in divisors(graph.objective.rows) if count > limit.most_parts]
+    tries = finer[:: -(-len(finer) // _MOST_COUNTS) or 1]
+    fitting = (count for count in tries if _fits(pricer, pins.model_copy(update={"microbatches": count})))
+    return (count, limit.reason) if (count := next(fitting, 0)) else None
 
 
 def _least_devices(pricer: Pricer, pins: Pins, least: float) -> int | None:
@@ -90,7 +95,9 @@ def _freed(pins: Pins, keys: list[str]) -> Pins:
 
 def _fits(pricer: Pricer, pins: Pins) -> bool:
     with contextlib.suppress(InputError):
-        while price := Search(pricer, LeanSpace(pricer.graph, pricer.cluster.devices, pins)).any_that_fits():
-            if pricer.parts.try_cut(price.strategy):
-                return True
+        while True:
+            space = LeanSpace(pricer.graph, pricer.cluster.devices, pins, may_redraw(pricer.graph, pins))
+            price = Search(pricer, space).any_that_fits()
+            if not price or pricer.parts.try_cut(price.strategy, space.cuts):
+                return bool(price)
     return False

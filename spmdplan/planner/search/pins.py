@@ -11,8 +11,6 @@ from spmdplan.layout.axes import BATCH, COMPUTE_AXES, GATHER_AXES, LAYERS, LENGT
 from spmdplan.layout.rules import divisors
 from spmdplan.planner.cost.placement import dimensions_of
 
-_NEEDS_STAGES = "needs the model's embedding, block and head; pass `stages` to parallelize"
-
 
 def checked_pins(graph: Graph, devices: int, pins: Pins) -> Pins:
     """The pins, with those that the pinned rules imply."""
@@ -53,12 +51,19 @@ def _with_implied(graph: Graph, pins: Pins) -> Pins:
 
 
 def _check_model(graph: Graph, pins: Pins) -> None:
+    needs_stages = (
+        f"needs the model's embedding, block and head, and they were not found: {graph.objective.doubt}. "
+        "To name them, pass `stages` to parallelize"
+    )
     if not graph.objective.stacks and (pins.pp or 1) > 1:
-        raise InputError(f"parallel.pp = {pins.pp}: a pipeline {_NEEDS_STAGES}")
+        raise InputError(f"parallel.pp = {pins.pp}: a pipeline {needs_stages}")
     if not graph.objective.stacks and pins.remat not in (None, "none"):
-        raise InputError(f"parallel.remat = {pins.remat!r} {_NEEDS_STAGES}")
-    if pins.sequence_parallel and pins.tp != 1 and not graph.names_length:
-        raise InputError("parallel.sequence_parallel needs activations that spmdplan.nn.named gives a `length`")
+        raise InputError(f"parallel.remat = {pins.remat!r} {needs_stages}")
+    if pins.sequence_parallel and pins.tp != 1 and not (graph.names_length or graph.may_split_sequence):
+        raise InputError(
+            "parallel.sequence_parallel needs layers that repeat and hand a sequence of tokens on, "
+            "or activations that spmdplan.nn.named gives a `length`"
+        )
     if pins.cp and pins.cp > 1:
         if reason := graph.cuts.refusal(LENGTH, pins.cp):
             raise InputError(f"parallel.cp = {pins.cp} cannot split this model's rows: {reason}")

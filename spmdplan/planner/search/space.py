@@ -40,8 +40,10 @@ class Sharing(NamedTuple):
 
 
 class Space:
-    def __init__(self, graph: Graph, devices: int, pins: Pins) -> None:
+    def __init__(self, graph: Graph, devices: int, pins: Pins, may_redraw: bool = False) -> None:
+        """With `may_redraw`, microbatches may each draw their own random numbers."""
         self._graph, self._devices = graph, devices
+        self.cuts = graph.redrawing_cuts if may_redraw else graph.cuts
         self._rows, self._depths = graph.objective.rows, [stack.layers for stack in graph.objective.stacks]
         self._lengths = graph.lengths
         self._batchings: dict[tuple[int, int], dict[int, Sequence[int]]] = {}
@@ -64,7 +66,7 @@ class Space:
         if not usable:
             raise InputError(self._why_no_batching(shapes))
         # GPipe is not tried unless pinned: it takes 1F1B's time, in more memory.
-        may_split_rows = bool(self._lengths) and self._graph.names_length
+        may_split_rows = self._graph.may_split_sequence
         return [
             replace(shape, sequence_parallel=split, schedule=self.pins.schedule or "1f1b")
             for shape in usable
@@ -87,7 +89,7 @@ class Space:
         key = shape.row_ways, shape.pp
         if key not in self._batchings:
             rows, spare = divmod(self._rows, shape.row_ways)
-            allowed = [count for count in divisors(rows) if not self._graph.cuts.refusal(BATCH, count)]
+            allowed = [count for count in divisors(rows) if not self.cuts.refusal(BATCH, count)]
             counts = _options(self.pins.microbatches, allowed)
             chunks = _options(self.pins.virtual_stages, self._chunk_counts(shape.pp))
             options = {
@@ -200,6 +202,11 @@ class LeanSpace(Space):
         highest = list({tuple(own.sizes.values()): own for own in super().sharings(shape, microbatches)}.values())
         by_fsdp = sorted(highest, key=lambda own: ways(GATHER_AXES, own.sizes))
         return by_fsdp if len(by_fsdp) <= 2 else [by_fsdp[0], by_fsdp[-1]]
+
+
+def may_redraw(graph: Graph, pins: Pins) -> bool:
+    """Whether microbatches that each draw their own random numbers are a choice that is left, if nothing else fits."""
+    return not pins.microbatches and graph.cuts.draws_for_whole_batch
 
 
 @cache

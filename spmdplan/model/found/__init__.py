@@ -1,0 +1,1 @@
+"""Finds a model's parts in its trace, for a model that was given with no `stages`."""

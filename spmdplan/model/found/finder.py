@@ -1,0 +1,198 @@
+"""From a traced loss to its sections, and to the bundles in which the step holds their weights."""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spmdplan.layout.rules import Shape
+from spmdplan.model.bundles import Bundle, counting
+from spmdplan.model.found.pieces import with_pieces
+from spmdplan.model.found.program import BATCH, WEIGHTS, Arguments, Part, Program, Unsure, flat_program
+from spmdplan.model.found.repeats import Repeats, Run
+from spmdplan.model.found.rolling import Rolled
+from spmdplan.model.found.sections import Blocks, Parter, Section, Sections
+from spmdplan.passes.arrangement import Arrangement
+from spmdplan.passes.flat import Node
+from spmdplan.passes.jaxprs import ELEMENTWISE, Jaxpr
+from spmdplan.passes.likeness import Likeness
+
+_MOST_RUNS = 6
+_LEAST_SHARE = 0.05  # of the largest run's matmuls: a smaller run is not worth its slots in the stream
+_NOTHING_REPEATS = "no two layers in a row are alike"
+
+
+class Traced(NamedTuple):
+    """A loss, whose arguments are all the model's arrays by path, the batch and a key."""
+
+    jaxpr: Jaxpr
+    arguments: Arguments
+    wanted: Sequence[int]  # which of its results count
+
+
+@dataclass(frozen=True)
+class Found:
+    program: Program
+    sections: Sections
+    bundles: tuple[Bundle, ...]  # of all the weights, in the model's order
+    stack_bundles: tuple[tuple[Bundle, ...], ...]  # of each stack
+    entry_share: float  # of the matmuls
+    doubt: str | None  # why there is no stack, if there is none
+
+    @property
+    def outline(self) -> Hashable:
+        """All that must be the same at another size of the batch, for the step to use both."""
+        path_of = {value: path for path, value in self.program.arguments.arrays.items()}
+        rolled = [stack.rolled for stack in self.sections.stacks if stack.rolled]
+        stacks = [
+            (own.layers, len(own.keys), [list(map(path_of.get, r)) for r in own.fixed.values()]) for own in rolled
+        ]
+        return self.stack_bundles, self.bundles, repr(stacks), tuple((len(s), d) for s, d in self.sections.slots)
+
+
+class _Candidate(NamedTuple):
+    run: Run
+    blocks: Blocks
+    rolled: Rolled
+    work: float
+    is_scanned: bool  # whether the user has stacked its weights
+
+
+def find(traced: Traced, kind_of: Callable[[str], Hashable], cuts_fused: bool) -> Found:
+    """`kind_of` is as for `Repeats`. With no stack, the result is only an exit, and `doubt` says why."""
+    doubts: list[str] = []
+    for by_index in (False, True):
+        with contextlib.suppress(RecursionError):
+            if found := _Finder(traced, kind_of, cuts_fused, doubts).with_stacks(by_index):
+                return found
+    return _Finder(traced, kind_of, cuts_fused, doubts).without_stacks()
+
+
+def blocks_in_a_repeat(bundles: Sequence[Bundle]) -> int:
+    """How many of the user's layers one repeat holds, as far as their paths show."""
+    counted = [counting(bundle.paths) if len(bundle.paths) > 1 else None for bundle in bundles]
+    series = {own and (own[0], own[1].step) for own in counted}
+    return next(iter(series))[1] if len(series) == 1 and None not in series else 1  # type: ignore[index]
+
+
+class _Finder:
+    def __init__(self, traced: Traced, kind_of: Callable[[str], Hashable], cuts_fused: bool, doubts: list[str]) -> None:
+        self._traced, self._kind_of, self._cuts_fused, self._doubts = traced, kind_of, cuts_fused, doubts
+        self._shapes = {path: x.shape for path, x in traced.arguments.arrays.items() if x.sources == WEIGHTS}
+
+    def without_stacks(self) -> Found:
+        program = self._program(False, set(self._shapes))
+        read = [value for node in program.nodes for value in node.inputs if value in program.parts]
+        sections = Sections(
+            Section(), [], Section(weights=read + [v for v in program.results if v in program.parts]), []
+        )
+        return self._found(program, sections, 0, next(iter(self._doubts), _NOTHING_REPEATS))
+
+    def with_stacks(self, by_index: bool) -> Found | None:
+        kept_whole: set[str] = set()
+        while True:
+            program = self._program(by_index, kept_whole)
+            is_sliced = {part.path for part in program.parts.values() if part.layer}
+            if by_index and not is_sliced:
+                return None
+            likeness = Likeness()
+            repeats, parter = Repeats(program, likeness, self._kind_of), Parter(program, likeness)
+            runs = sorted(self._runs(program, repeats, parter, 0, len(repeats.nodes)), key=lambda own: -own.work)
+            runs = [own for own in runs if own.is_scanned or own.work >= _LEAST_SHARE * runs[0].work][:_MOST_RUNS]
+            stacked = {program.parts[role[0]].path for own in runs for role in own.rolled.weights.values()}
+            if not is_sliced - stacked:
+                break
+            kept_whole |= is_sliced - stacked  # and those loops are not written out
+
+        for chosen in (runs, runs[:1])[: len(runs)]:
+            chosen = sorted(chosen, key=lambda own: own.run)
+            try:
+                sections = parter.sections([(own.blocks, own.rolled) for own in chosen])
+                share = _work(repeats.nodes[: chosen[0].run.start]) / (_work(repeats.nodes) or 1)
+                return self._found(program, sections, share, None)
+            except Unsure as doubt:
+                self._doubts.insert(0, str(doubt))
+        return None
+
+    def _program(self, by_index: bool, kept_whole: set[str]) -> Program:
+        program = flat_program(*self._traced, by_index, kept_whole)
+        return with_pieces(program) if self._cuts_fused else program
+
+    def _runs(self, program: Program, repeats: Repeats, parter: Parter, start: int, stop: int) -> Iterator[_Candidate]:
+        """The best run in a span, and then those on either side of it."""
+        for run in repeats.proposals(start, stop):
+            blocks = repeats.blocks(run)
+            try:
+                rolled = parter.rolled(blocks)
+                bundles = self._stack_bundles(program, rolled)
+                if not (bundles and rolled.handed):
+                    raise Unsure("the layers that are alike have no weights of their own")
+            except Unsure as doubt:
+                self._doubts.append(str(doubt))
+                continue
+            is_scanned = not all(bundle.is_looped for bundle in bundles)
+            yield _Candidate(run, blocks, rolled, run.repeats * _work(blocks[0]), is_scanned)
+            yield from self._runs(program, repeats, parter, start, run.start)
+            yield from self._runs(program, repeats, parter, run.stop, stop)
+            return
+
+    def _stack_bundles(self, program: Program, rolled: Rolled) -> tuple[Bundle, ...]:
+        roles = ([program.parts[value] for value in role] for role in rolled.weights.values())
+        bundles = tuple(dict.fromkeys(map(self._stack_bundle, roles)))
+        _by_path(bundles)
+        return bundles
+
+    def _stack_bundle(self, role: Sequence[Part]) -> Bundle:
+        first = role[0]
+        shape, cut = self._shapes[first.path], first.piece[0] if first.piece else None
+        if len({(self._kind_of(part.path), part.piece) for part in role}) > 1:
+            raise Unsure(f"{first.path} is not held or trained as its peers in the other layers are")
+        if not any(part.layer for part in role):
+            return Bundle(tuple(part.path for part in role), Arrangement(shape, cut=cut), is_looped=True)
+        at = first.layer[0] if first.layer else 0
+        if list(role) != [first._replace(layer=(at, layer)) for layer in range(shape[at])]:
+            raise Unsure(f"the layers do not take the slices of {first.path} one each, in order")
+        return Bundle((first.path,), Arrangement(shape, at, cut))
+
+    def _found(self, program: Program, sections: Sections, entry_share: float, doubt: str | None) -> Found:
+        by_stack = tuple(self._stack_bundles(program, stack.rolled) for stack in sections.stacks if stack.rolled)
+        bundles = _by_path([bundle for own in by_stack for bundle in own])
+        unstacked = {}
+        for part in (program.parts[value] for value in (*sections.entry.weights, *sections.exit.weights)):
+            if part.path in bundles or part.layer:
+                raise Unsure(
+                    f"{part.path} is read outside its layer too; if that is for a penalty on the weights, "
+                    "use the optimizer's weight decay"
+                )
+            unstacked[part.path] = part.piece[0] if part.piece else None
+        every = (
+            bundles.get(path) or Bundle((path,), Arrangement(shape, cut=unstacked.get(path)))
+            for path, shape in self._shapes.items()
+        )
+        return Found(program, sections, tuple({id(own): own for own in every}.values()), by_stack, entry_share, doubt)
+
+
+def _by_path(bundles: Sequence[Bundle]) -> Mapping[str, Bundle]:
+    found: dict[str, Bundle] = {}
+    for bundle in bundles:
+        for path in bundle.paths:
+            if path in found:
+                raise Unsure(f"some layers share {path}")
+            found[path] = bundle
+    return found
+
+
+def _work(nodes: Sequence[Node]) -> float:
+    """About the multiplications of their matmuls with weights."""
+
+    def rows(shape: Shape) -> int:
+        return math.prod(shape[:-1])
+
+    total = 0.0
+    for node in nodes:
+        activations = [value for value in node.inputs if value.sources & BATCH and value.is_real]
+        if activations and node.name not in ELEMENTWISE and node.name != "concatenate":
+            weights = sum(value.size for value in node.inputs if value.sources == WEIGHTS)
+            total += weights * min(rows(value.shape) for value in (activations[0], node.outputs[0]))
+    return total

@@ -1,0 +1,151 @@
+"""A user's loss as a flat program, in which each layer's weights are values of their own."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spmdplan.ops.fused import RECORDED
+from spmdplan.passes.arrangement import Cut
+from spmdplan.passes.flat import REMATS, Flattener, Node, Value, constant, nodes_for, taken
+from spmdplan.passes.jaxprs import Equation, Jaxpr, holds, scan_counts
+
+# What a value is made from.
+WEIGHTS = 1
+BATCH = 2
+REAL_BATCH = 4  # a floating-point leaf of the batch, which may itself be the first layer's input
+RANDOM = 8  # the step's key, or a counter of draws
+FIXED = 16  # carried arrays that never change
+STATE = 32  # carried arrays that the loss changes, such as batch statistics
+
+_MOST_ROUNDS = 2048  # a longer scan is one over time or data, and stays a scan
+_KEEPS_LAYERS = ("convert_element_type", "stop_gradient", "copy", "copy_p", "name", "transpose")
+
+
+class Unsure(Exception):
+    """The blocks cannot be found with certainty. It carries the reason, which the plan gives."""
+
+
+class Part(NamedTuple):
+    """A weight of the user's, or some of one."""
+
+    path: str
+    layer: tuple[int, int] | None = None  # if the array is stacked by layer: along which dimension, and which one
+    piece: tuple[Cut, int] | None = None
+
+
+class Arguments(NamedTuple):
+    """Those of the traced loss."""
+
+    arrays: dict[str, Value]  # weights and carried arrays, by path
+    batch: list[Value]
+    key: Value
+
+
+@dataclass
+class Program:
+    arguments: Arguments
+    nodes: list[Node]  # those that the results need, in order
+    results: list[Value]
+    parts: dict[Value, Part]
+
+
+def is_active(value: Value | Node) -> bool:
+    """Whether it is an activation. Masks, rotary tables, random bits and casts of weights are not."""
+    sources = value.sources
+    return bool(sources & BATCH and sources & (WEIGHTS | REAL_BATCH) and not sources & STATE)
+
+
+def flat_program(
+    jaxpr: Jaxpr, arguments: Arguments, wanted: Collection[int], by_index: bool, kept_whole: Collection[str]
+) -> Program:
+    """Each scan over weights is written out, so that it looks like a Python loop, unless a weight is `kept_whole`.
+
+    With `by_index`, `stack[i]` in a Python loop is taken as one layer's weight too. `wanted` picks the results.
+    """
+    if jaxpr.effects:
+        raise Unsure("the loss has side effects, such as jax.debug.print or a mutable reference")
+    flattener = _LayerFlattener(arguments.arrays, by_index, kept_whole)
+    leaves = [*(arguments.arrays[path] for path in sorted(arguments.arrays)), *arguments.batch, arguments.key]
+    every = flattener.flatten(jaxpr, leaves)
+    results = [every[index] for index in wanted]
+    needed = set(nodes_for(results))
+    nodes = [node for node in flattener.nodes if node in needed]
+    if node := next((node for node in nodes if node.params and holds(node.params, RECORDED.name)), None):
+        raise Unsure(f"a layer of spmdplan.nn is called inside a {node.name}")
+    return Program(arguments, nodes, results, flattener.parts)
+
+
+class _LayerFlattener(Flattener):
+    def __init__(self, arrays: Mapping[str, Value], by_index: bool, kept_whole: Collection[str]) -> None:
+        super().__init__()
+        self.parts = {value: Part(path) for path, value in arrays.items() if value.sources == WEIGHTS}
+        self._by_index, self._kept_whole = by_index, kept_whole
+        self._layers: dict[tuple[Value, int, int], Value] = {}
+        self._readers: dict[int, tuple[Any, Counter[int]]] = {}
+
+    def opened_results(self, equation: Equation, operands: list[Value], around: Jaxpr) -> list[Value] | None:
+        name, params = equation.primitive.name, equation.params
+        if name in REMATS and (self._has_own_weight(equation, operands, around) or holds(params, RECORDED.name)):
+            return self.flatten(params["jaxpr"], operands)  # the planner chooses what a layer recomputes
+        if name == "scan" and 1 < params["length"] <= _MOST_ROUNDS:
+            stacks = [value for value in operands[sum(scan_counts(equation)) :] if value.sources == WEIGHTS]
+            if stacks and all(self._stack_of(value) for value in stacks):
+                return self.unrolled(equation, operands, self._slice)
+        if self._by_index and operands and operands[0].sources == WEIGHTS:
+            if name == "unstack" and self._stack_of(operands[0]):
+                return [self._layer(operands[0], params["axis"], index) for index in range(len(equation.outvars))]
+            if name == "squeeze" and (layer := self._indexed(operands[0], tuple(params["dimensions"]))):
+                return [layer]
+        return super().opened_results(equation, operands, around)
+
+    def _has_own_weight(self, equation: Equation, operands: list[Value], around: Jaxpr) -> bool:
+        """A `checkpoint` with none, as round one chunk of the loss, is left as the user wrote it."""
+        if id(around) not in self._readers:
+            counts = Counter(identity for own in around.eqns for identity in set(map(id, own.invars)))
+            self._readers[id(around)] = around, counts
+        readers = self._readers[id(around)][1]
+        return any(
+            value.sources == WEIGHTS and readers[id(atom)] == 1 for atom, value in zip(equation.invars, operands)
+        )
+
+    def _stack_of(self, value: Value) -> Part | None:
+        """The user's array that this is, but for casts and transposes, if it may be taken apart by layer."""
+        while value.node and value.node.name in _KEEPS_LAYERS:
+            value = value.node.inputs[0]
+        part = self.parts.get(value)
+        return part if part and part.layer is None and part.path not in self._kept_whole else None
+
+    def _slice(self, stack: Value, index: int) -> Value:
+        if stack.sources == WEIGHTS:
+            return self._layer(stack, 0, index)
+        return self.added(taken(stack, constant(np.int32(index))))
+
+    def _indexed(self, sliced: Value, squeezed: tuple[int, ...]) -> Value | None:
+        """The layer that `stack[i]` is, which JAX writes as a slice and a squeeze."""
+        node = sliced.node
+        if not node or node.name != "slice" or len(squeezed) != 1 or not self._stack_of(stack := node.inputs[0]):
+            return None
+        [at] = squeezed
+        is_whole = (*stack.shape[:at], 1, *stack.shape[at + 1 :]) == sliced.shape
+        return self._layer(stack, at, int(node.params["start_indices"][at])) if is_whole else None
+
+    def _layer(self, stack: Value, dimension: int, index: int) -> Value:
+        key, node = (stack, dimension, index), stack.node
+        if key not in self._layers:
+            shape = (*stack.shape[:dimension], *stack.shape[dimension + 1 :])
+            if node is None:
+                layer = Value(shape, stack.dtype, sources=WEIGHTS)
+                self.parts[layer] = Part(self.parts[stack].path, (dimension, index))
+            elif node.name == "transpose":
+                before = node.params["permutation"][dimension]
+                order = tuple(at - (at > before) for at in node.params["permutation"] if at != before)
+                layer = self._layer(node.inputs[0], before, index)
+                if order != tuple(sorted(order)):
+                    layer = self.added(node.on([layer], shape, permutation=order)[0])
+            else:
+                layer = self.added(node.on([self._layer(node.inputs[0], dimension, index)], shape)[0])
+            self._layers[key] = layer
+        return self._layers[key]
