@@ -76,7 +76,7 @@ def _starts(positions: jax.Array) -> jax.Array:
     return jnp.arange(positions.shape[1]) - positions
 
 
-def _kv_heads_read(heads: int, group: int, parts: int) -> np.ndarray:
+def kv_heads_read(heads: int, group: int, parts: int) -> np.ndarray:
     """For each of `parts` equal runs of the heads, the kv heads that it reads, as `[parts, kv heads]`.
 
     A kernel wants each kv head to serve equally many heads, so one that a run shares unevenly is repeated.
@@ -100,13 +100,13 @@ def _on_each_device(
 
     def arrange(q: jax.Array, k: jax.Array, v: jax.Array, *documents: jax.Array) -> list[jax.Array]:
         if not in_step:
-            mine = jnp.asarray(_kv_heads_read(heads, group, parts))[jax.lax.axis_index(by_head)]
+            mine = jnp.asarray(kv_heads_read(heads, group, parts))[jax.lax.axis_index(by_head)]
             k, v = k[:, :, mine], v[:, :, mine]
         if mode.cp == 1:
             return [q, k, v, *map(_starts, documents)]
         # Each device attends over whole rows for its share of the heads, so causal work is equal on all.
         if k.shape[2] % mode.cp:
-            read = _kv_heads_read(here, here // k.shape[2], mode.cp).ravel()
+            read = kv_heads_read(here, here // k.shape[2], mode.cp).ravel()
             k, v = k[:, :, read], v[:, :, read]
         q = jnp.pad(q, [(0, 0), (0, 0), (0, -here % mode.cp), (0, 0)])
         whole = [jax.lax.all_to_all(x, "cp", 2, 1, tiled=True) for x in (q, k, v)]
@@ -144,12 +144,17 @@ def _declaration(kind: Attention, group: int, itemsize: int, backward: bool) -> 
     )
 
 
+def gradient_flops(forward_flops: float) -> tuple[float, ...]:
+    """Those of q, k and v take a matmul each, and the first two share that of the scores' gradient."""
+    return 0.75 * forward_flops, 0.75 * forward_flops, 0.5 * forward_flops
+
+
 def attention_work(
     kind: Attention, group: int, itemsize: int, backward: bool, sizes: Mapping[str, int], cp: int
 ) -> Work:
     rows, length, head_dim = sizes["b"], sizes["l"] * cp, sizes["d"]
     heads = ceil_div(sizes["h"], cp)
-    kv_heads = _kv_heads_read(sizes["h"], math.gcd(sizes["h"], group), cp).shape[1]
+    kv_heads = kv_heads_read(sizes["h"], math.gcd(sizes["h"], group), cp).shape[1]
     q_bytes, kv_bytes = (rows * length * count * head_dim * itemsize for count in (heads, kv_heads))
     all_bytes = 2 * (q_bytes + kv_bytes)
     own_bytes = 2 * rows * sizes["l"] * (sizes["h"] + ceil_div(sizes["h"], group)) * head_dim * itemsize
@@ -167,6 +172,7 @@ def attention_work(
     return Work(
         attention_flops=forward_flops * (1 + wider) * (matmuls / 2),
         model_flops=0 if backward else forward_flops,
+        gradient_flops=gradient_flops(forward_flops) if backward else (),
         moved_bytes=moved,
         scratch_bytes=scratch,
         exchanged=(q_bytes, kv_bytes, kv_bytes, q_bytes) if cp > 1 else (),

@@ -144,5 +144,6 @@ def _work(itemsize: int, sizes: Mapping[str, int], cp: int) -> Work:
         scratch_bytes=kept + (logits if groups > 1 else max(0, logits - 4 * vocab * width)),
         freed_bytes=0 if groups > 1 else max(0, 4 * vocab * width - logits),
         model_flops=2 * tokens * vocab * width,
+        gradient_flops=(0, 2 * tokens * vocab * width, 2 * tokens * vocab * width),
         statistics=(2 * count, 6 * size),
     )

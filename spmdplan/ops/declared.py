@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad
+from jax.interpreters import ad, batching
 
 from spmdplan.errors import InputError
 
@@ -21,6 +22,8 @@ class Work:
     scratch_bytes: float = 0
     freed_bytes: float = 0  # of its weights, which it has read for the last time before it is at its fullest
     model_flops: float = 0  # the forward mathematics alone, by which MFU is counted
+    # The backward mathematics for each result, which MFU counts if it is used. By default, a backward kernel's matmuls.
+    gradient_flops: tuple[float, ...] = ()
     statistics: tuple[int, int] = (0, 0)  # small float32 all-reduces over `Kernel.normalises`: count, bytes
     exchanged: tuple[int, ...] = ()  # the bytes of each all-to-all over cp
     gathered: int = 0  # the bytes of int32 that it gathers over cp
@@ -82,7 +85,20 @@ def _refuse_derivative(*_: Any, kernel: Kernel, **__: Any) -> None:
     raise InputError(f"kernel {kernel.name!r} has no derivative; call it inside `with_gradient`, with a backward one")
 
 
+def _one_at_a_time(inputs: Sequence[jax.Array], mapped: Sequence[int | None], **params: Any) -> tuple[Any, list[int]]:
+    """Under a model's own `vmap` a kernel is priced as a loop, whose entries no axis splits."""
+
+    def one(entries: dict[int, jax.Array]) -> list[jax.Array]:
+        return kernel_p.bind(*(entries.get(at, x) for at, x in enumerate(inputs)), **params)
+
+    stacks = {
+        at: jnp.moveaxis(inputs[at], dimension, 0) for at, dimension in enumerate(mapped) if dimension is not None
+    }
+    return jax.lax.map(one, stacks), [0] * len(params["avals"])
+
+
 kernel_p = Primitive("spmdplan_kernel")
 kernel_p.multiple_results = True
 kernel_p.def_abstract_eval(lambda *inputs, kernel, avals: avals)
 ad.primitive_jvps[kernel_p] = _refuse_derivative
+batching.primitive_batchers[kernel_p] = _one_at_a_time

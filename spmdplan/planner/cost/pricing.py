@@ -18,6 +18,7 @@ from spmdplan.layout.rules import AxisSizes, Rules, wire_spec
 from spmdplan.layout.schedule import Schedule
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost import timing
+from spmdplan.planner.cost.backward_work import backward_flops
 from spmdplan.planner.cost.batch_parts import BatchParts
 from spmdplan.planner.cost.collectives import ROW_PARTS, Collective, Derivation, Piece, likeness
 from spmdplan.planner.cost.flow import Flow
@@ -104,11 +105,11 @@ class Pricer:
 
     @cached_property
     def model_flops(self) -> float:
-        """Of a step with nothing split, padded or recomputed: the backward pass counts as two forward ones."""
+        """Of a step with nothing split, padded or recomputed, and with only the gradients that training needs."""
         whole = {**dict.fromkeys(MESH_AXES, 1), ROW_PARTS: 1}
         forward = [self._price_segment(s, Rules(), whole).model_flops for s in self.graph.segments]
         repeated = sum(flops * (layers - 1) for flops, layers in zip(forward[1:], self._depths))
-        return 3 * (sum(forward) + repeated)
+        return sum(forward) + repeated + backward_flops(self.graph)
 
     @cached_property
     def peak_flops(self) -> float:

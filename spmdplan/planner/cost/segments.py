@@ -78,7 +78,7 @@ class Formula:
                 residual += work.kept_bytes if op in derived.flow.kept else 0
                 collectives += derived.kernel_collectives(op, work)
             else:
-                shape = _matmul_shape(op, local)
+                shape = matmul_shape(op, local)
                 seconds[index] = max(seconds[index], timing.matmul_seconds(cluster, itemsize, *shape))
                 flops = 2 * math.prod(shape)
             model_flops += 0 if op in derived.flow.in_backward else op.count * flops
@@ -101,6 +101,6 @@ def _kernel_seconds(work: Work, itemsize: int, read: float, written: float, clus
     return max(arithmetic, edges) + timing.memory_seconds(cluster, work.moved_bytes)
 
 
-def _matmul_shape(op: Op, sizes: Mapping[Hashable, int]) -> list[int]:
+def matmul_shape(op: Op, sizes: Mapping[Hashable, int]) -> list[int]:
     """Count, m, n and k."""
     return [max(1, math.prod([sizes[label] for label in labels])) * factor for labels, factor in op.matmul_sides]
