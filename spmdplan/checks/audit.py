@@ -21,6 +21,7 @@ from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.mesh import build_mesh
 from spmdplan.model.objective import Objective
+from spmdplan.ops.stock_attention import STOCK_CUDNN
 from spmdplan.report.audit import audit_text
 from spmdplan.report.audit_report import AuditReport, Bytes, CompiledCollective, TrafficGroup
 from spmdplan.report.html.audit import audit_html
@@ -138,6 +139,8 @@ def audit_plan(objective: Objective, layout: Layout, plan: PlanReport, cluster: 
     if target.devices[0].platform != cluster.hardware.platform:
         layout = replace(layout, compiler_options={})
     lacks_cudnn = "cudnn" in layout.attention_kernels and not target.has_cudnn
+    # Where the CPU's compiler stands in, a model's own call of cuDNN has no blockwise kernel to fall back on.
+    lacks_cudnn |= STOCK_CUDNN in layout.attention_kernels and not (target.has_cudnn and target.compiler == "cuda")
     if lacks_cudnn:
         stand_ins.append("a kernel with the same buffers for cuDNN attention, which compiles only on a GPU")
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("2", "3"):

@@ -1,5 +1,7 @@
-"""Checks on what a user gives to `parallelize`."""
+"""Checks what a user gives to `parallelize`, and puts it in the form that the core calls."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -7,9 +9,10 @@ import numpy as np
 from flax import linen, nnx
 
 from spmdplan.errors import InputError
-from spmdplan.model.parts import ModelParts
+from spmdplan.model.parts import Block, ModelParts, Stack
 from spmdplan.model.stages import Stages, parts_of
 from spmdplan.model.tree import is_key
+from spmdplan.ops.stock_attention import with_stock_attention
 
 
 def checked_parts(init: Any, loss: Any, optimizer: Any, stages: Any) -> ModelParts:
@@ -20,7 +23,7 @@ def checked_parts(init: Any, loss: Any, optimizer: Any, stages: Any) -> ModelPar
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise InputError(f"optimizer must be an Optax transformation, such as optax.adamw(1e-3), not {optimizer!r}")
     if stages is None:
-        return ModelParts(exit=lambda params, stream, context: loss(params, *context))
+        return _plannable(ModelParts(exit=lambda params, stream, context: loss(params, *context)))
     if not isinstance(stages, Stages | ModelParts):
         raise InputError(f"stages must be a spmdplan.Stages, not {stages!r}; the number of stages is pp")
     if loss != stages.loss:
@@ -28,7 +31,26 @@ def checked_parts(init: Any, loss: Any, optimizer: Any, stages: Any) -> ModelPar
             "with `stages`, it is they that are trained, and anything else in `loss` would be lost; "
             "pass stages.loss as the loss, and put any other term in stages.head"
         )
-    return parts_of(stages) if isinstance(stages, Stages) else stages
+    return _plannable(parts_of(stages) if isinstance(stages, Stages) else stages)
+
+
+def plannable_init(init: Callable[[jax.Array], Any]) -> Callable[[jax.Array], Any]:
+    """Linen's `init` runs the model, so it too may call cuDNN."""
+    return with_stock_attention(init)
+
+
+def _plannable(parts: ModelParts) -> ModelParts:
+    """The same parts, in which a call of cuDNN's attention is a fused operation, and so needs no GPU."""
+
+    def block(own: Block) -> Block:
+        return replace(own, apply=with_stock_attention(own.apply))
+
+    return replace(
+        parts,
+        entry=with_stock_attention(parts.entry) if parts.entry else None,
+        stacks=tuple(Stack(tuple(map(block, stack.pattern))) for stack in parts.stacks),
+        exit=with_stock_attention(parts.exit),
+    )
 
 
 def abstract_batch(batch: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from spmdplan.errors import InputError
 from spmdplan.layout.axes import LAYERS
 from spmdplan.layout.rules import Names
-from spmdplan.model.arguments import abstract_batch, checked_parts
+from spmdplan.model.arguments import abstract_batch, checked_parts, plannable_init
 from spmdplan.model.keys import row_keys
 from spmdplan.model.loss import split_aux
 from spmdplan.model.parts import Aux, Context, ModelParts, Stream, all_aux, described
@@ -51,7 +51,7 @@ class Objective:
         self.batch = abstract_batch(batch)
         self.rows: int = jax.tree.leaves(self.batch)[0].shape[0]
 
-        self._tree = tree = ModelTree(init)
+        self._tree = tree = ModelTree(plannable_init(init))
         self.trained, self.settings = tree.trained, tree.settings
         changed = () if self.is_staged else self._changed_by_the_loss()
         self.updated = tuple(path for path in changed if not tree.leaves[path].is_trained)

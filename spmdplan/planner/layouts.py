@@ -1,8 +1,11 @@
 """Turns the winning price into the layout that the runtime takes."""
 
 from spmdplan.graph.linearity import nonlinearity
-from spmdplan.layout.axes import BATCH
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.axes import BATCH, axes_that_split
 from spmdplan.layout.layout import Layout, Pace
+from spmdplan.layout.rules import Rules, axes_of
+from spmdplan.ops.stock_attention import STOCK_CUDNN, STOCK_HEADS, STOCK_PLAIN
 from spmdplan.planner.cost import timing
 from spmdplan.planner.cost.pricing import Price, Pricer
 
@@ -13,7 +16,7 @@ def layout_for(pricer: Pricer, price: Price) -> Layout:
     return Layout(
         strategy=strategy,
         mesh_order=price.mesh_order,
-        rules=pricer.book.rules(strategy),
+        rules=_with_stock_heads(pricer.book.rules(strategy), graph),
         routes=pricer.state(strategy).routes,
         replica_axes=pricer.parts.replica_axes(strategy),
         gradient_dtype=graph.objective.gradient_dtype.name,
@@ -34,6 +37,14 @@ def layout_for(pricer: Pricer, price: Price) -> Layout:
         caveat=refusal and f"the pinned microbatches may change the result: {refusal}",
         compiler_options=pricer.cluster.hardware.compiler_options,
     )
+
+
+def _with_stock_heads(rules: Rules, graph: Graph) -> Rules:
+    """Tells the model's own calls of cuDNN whether tp splits their heads."""
+    kernels = ((op, op.kernel.attention) for segment in graph.segments for op in segment.forward if op.kernel)
+    heads = [op.names.get("h") for op, own in kernels if own and own.kernel in (STOCK_CUDNN, STOCK_PLAIN)]
+    axes = tuple(axis for axis in axes_that_split(None) if axis in axes_of(rules.spec(heads)))
+    return Rules((*rules.pairs, (STOCK_HEADS, axes))) if axes and STOCK_HEADS not in dict(rules.pairs) else rules
 
 
 def _pace(pricer: Pricer, price: Price) -> Pace | None:

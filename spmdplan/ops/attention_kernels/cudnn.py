@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.ops.attention_kernels.plain import Starts
+from spmdplan.ops.interception import cudnn_redirected
 from spmdplan.ops.remat import ATTENTION
 
 STAND_IN = "cudnn_stand_in"  # names the stand-in's ops in a compiled program
@@ -23,7 +24,8 @@ _APART = 2.0**10  # exact in 16 bits; its square is taken off the score of a key
 def cudnn(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None) -> jax.Array:
     scale = q.shape[-1] ** -0.5
     attend = partial(jax.nn.dot_product_attention, scale=scale, is_causal=True, implementation="cudnn")
-    return _with_document_columns(attend, q, k, v, starts)
+    with cudnn_redirected(None):
+        return _with_document_columns(attend, q, k, v, starts)
 
 
 def document_columns(length: int) -> int:
@@ -53,15 +55,17 @@ def _with_document_columns(
 
 
 def stand_in(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None) -> jax.Array:
-    return _with_document_columns(_stand_in, q, k, v, starts)
+    return _with_document_columns(partial(stand_in_for_pairs, q.shape[1] ** 2 / 2), q, k, v, starts)
 
 
 @jax.named_scope(STAND_IN)
-def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+def _stand_in_forward(
+    pairs: float, q: jax.Array, k: jax.Array, v: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """Not attention: it holds cuDNN's buffers, for audits by a compiler that has no GPU. It is never run."""
     q, k, v = jax.lax.optimization_barrier((q, k, v))
-    shared = (k + v).sum(2, keepdims=True)
-    with _counted(q, matmuls=2):
+    shared = _shared(k + v, q)
+    with _counted(q, pairs, matmuls=2):
         out = q + shared
     results = jax.lax.optimization_barrier((out, q.sum(-1, jnp.float32)))
     out, log_total = (checkpoint_name(x, ATTENTION) for x in results)
@@ -69,22 +73,28 @@ def _stand_in_forward(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Arr
 
 
 @jax.named_scope(STAND_IN)
-def _stand_in_backward(saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, ...]:
+def _stand_in_backward(pairs: float, saved: tuple[jax.Array, ...], dout: jax.Array) -> tuple[jax.Array, ...]:
     q, k, v, out, log_total, dout = jax.lax.optimization_barrier((*saved, dout))
     product = q * out * dout
-    with _counted(q, matmuls=5):
+    with _counted(q, pairs, matmuls=5):
         sums = product * log_total[..., None]
     sums = jax.lax.optimization_barrier(sums)  # cuDNN sums dq in float32
-    shared = sums.sum(2, keepdims=True).astype(q.dtype)
+    shared = _shared(sums, k).astype(q.dtype)
     return jax.lax.optimization_barrier((sums.astype(q.dtype), k * shared, v * shared))
 
 
-def _counted(q: jax.Array, matmuls: int) -> AbstractContextManager[None]:
-    return jax.named_scope(f"{_STAND_IN_FLOPS}{_causal_flops(q, matmuls)}")
+def _shared(x: jax.Array, other: jax.Array) -> jax.Array:
+    """Sums it until it can be broadcast against the other."""
+    return x.sum(2 if x.shape[1] == other.shape[1] else (1, 2), keepdims=True)
 
 
-_stand_in = jax.custom_vjp(lambda q, k, v: _stand_in_forward(q, k, v)[0])
-_stand_in.defvjp(_stand_in_forward, _stand_in_backward)
+def _counted(q: jax.Array, pairs: float, matmuls: int) -> AbstractContextManager[None]:
+    return jax.named_scope(f"{_STAND_IN_FLOPS}{int(2 * matmuls * pairs * (q.size // q.shape[1]))}")
+
+
+# Its first argument is the number of scores that cuDNN would work out for one head.
+stand_in_for_pairs = jax.custom_vjp(lambda pairs, q, k, v: _stand_in_forward(pairs, q, k, v)[0], nondiff_argnums=(0,))
+stand_in_for_pairs.defvjp(_stand_in_forward, _stand_in_backward)
 
 
 def cudnn_flops(equation: Any) -> int:

@@ -8,6 +8,7 @@ from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, GATHER_AXES, ROW_A
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import axes_of, padded_shape, ways
 from spmdplan.layout.schedule import Schedule
+from spmdplan.ops.stock_attention import STOCK_PLAIN
 from spmdplan.planner.cost.placement import UNNAMED
 from spmdplan.planner.cost.pricing import Pricer
 
@@ -75,7 +76,8 @@ def _kept_whole_by_cuts(pricer: Pricer, layout: Layout, axis: str) -> dict[str, 
 
 
 def _left_whole_in_storage(layout: Layout) -> Iterator[str]:
-    trained = {path: place for path, place in layout.places.items() if place.trained}
+    large = {path: place for path, place in layout.places.items()}
+    trained = {path: place for path, place in large.items() if place.trained}
     for axes in (layout.strategy.active(GATHER_AXES), layout.strategy.zero_axes):
         if whole := [path for path, place in trained.items() if not set(axes) <= set(axes_of(place.stored))]:
             yield f"left whole over {' x '.join(axes)}, with no dimension to take it: {listed(whole)}"
@@ -118,6 +120,11 @@ def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
         yield (
             "attention uses the slower blockwise kernel: cuDNN needs 16 bits, and a head_dim that is a multiple of 8 "
             "and at most 128 (256 on Hopper), or 32 less with mask_documents"
+        )
+    if graph.chip.platform != "cpu" and STOCK_PLAIN in layout.attention_kernels:
+        yield (
+            'attention with implementation="cudnn" runs by the plain formula: cuDNN needs an NVIDIA GPU, 16 bits, and '
+            "a head_dim that is a multiple of 8 and at most 128 (256 on Hopper)"
         )
     if unknown := sorted({op.primitive for segment in graph.segments for op in segment.ops if not op.understood}):
         yield f"not known to the planner, and priced as if their operands were whole: {', '.join(unknown)}"
