@@ -1,6 +1,8 @@
 """Places each parameter: the rules give its compute spec, then FSDP and ZeRO each pick a dimension."""
 
+import math
 from collections.abc import Mapping
+from functools import partial
 
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import COMPUTE_AXES, GATHER_AXES, LAYERS, Axes, axes_that_split
@@ -10,6 +12,7 @@ from spmdplan.layout.strategy import Strategy
 
 UNNAMED = "unit"  # stands for a dimension of size 1 that the model gave no name
 _EFFICIENT_RUN = 128  # a piece at least this long fills an accelerator's vector lanes
+_TINY = 1024  # entries of a parameter, or of one layer of it: so few are kept whole sooner than padded
 
 
 def dimensions_of(graph: Graph, path: str) -> tuple[str, ...]:
@@ -17,6 +20,10 @@ def dimensions_of(graph: Graph, path: str) -> tuple[str, ...]:
     declared = graph.objective.names.get(path, (LAYERS,) if path in graph.objective.stacked else ())
     names = graph.parameters[path].names
     return tuple(name or (declared[i] if i < len(declared) else None) or UNNAMED for i, name in enumerate(names))
+
+
+def is_tiny(shape: Shape, stacked: bool = False) -> bool:
+    return math.prod(shape[1:] if stacked else shape) <= _TINY
 
 
 def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], strategy: Strategy) -> Placement:
@@ -29,9 +36,10 @@ def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], str
     asked = [index for index in indices if set(GATHER_AXES) & set(pinned.get(tensor.names[index] or "", ()))]
 
     gathered = strategy.active(GATHER_AXES)
-    held = _with(compute, asked[0], gathered) if asked else _split(tensor.shape, compute, gathered, free, strategy)
+    split = partial(_split, tensor.shape, free, strategy, may_pad=not is_tiny(tensor.shape, stacked))
+    held = _with(compute, asked[0], gathered) if asked else split(compute, gathered)
     trained = path not in graph.objective.frozen
-    stored = _split(tensor.shape, held, strategy.zero_axes if trained else (), free, strategy)
+    stored = split(held, strategy.zero_axes if trained else ())
     dimensions, compute_dtype = dimensions_of(graph, path), graph.compute_dtypes[path][0]
     # A GPU gathers only along an array's outermost dimension.
     is_transposed = graph.chip.platform == "gpu" and stacked and held[2:] != compute[2:]
@@ -39,7 +47,7 @@ def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], str
     return Placement(dimensions, tensor.shape, *specs, *dtypes, stacked, trained, is_transposed)
 
 
-def _split(shape: Shape, spec: Spec, axes: Axes, indices: list[int], strategy: Strategy) -> Spec:
+def _split(shape: Shape, indices: list[int], strategy: Strategy, spec: Spec, axes: Axes, may_pad: bool) -> Spec:
     """Adds the axes to the dimension that they pad least.
 
     A dimension that is already split takes them only without padding, or its new pieces would not line up with the old.
@@ -57,7 +65,7 @@ def _split(shape: Shape, spec: Spec, axes: Axes, indices: list[int], strategy: S
             bool(piece % _EFFICIENT_RUN),  # the TPU scatters only whole tiles, and otherwise reduces the whole gradient
         )
 
-    options = [index for index in indices if not spec[index] or pieces[index] % count == 0]
+    options = [index for index in indices if (may_pad and not spec[index]) or pieces[index] % count == 0]
     return _with(spec, min(options, key=badness), axes) if options else spec
 
 

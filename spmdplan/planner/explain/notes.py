@@ -9,7 +9,7 @@ from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import axes_of, padded_shape, ways
 from spmdplan.layout.schedule import Schedule
 from spmdplan.ops.stock_attention import STOCK_PLAIN
-from spmdplan.planner.cost.placement import UNNAMED
+from spmdplan.planner.cost.placement import UNNAMED, is_tiny
 from spmdplan.planner.cost.pricing import Pricer
 
 _MOST_LISTED = 8
@@ -76,7 +76,7 @@ def _kept_whole_by_cuts(pricer: Pricer, layout: Layout, axis: str) -> dict[str, 
 
 
 def _left_whole_in_storage(layout: Layout) -> Iterator[str]:
-    large = {path: place for path, place in layout.places.items()}
+    large = {path: place for path, place in layout.places.items() if not is_tiny(place.shape, place.stacked)}
     trained = {path: place for path, place in large.items() if place.trained}
     for axes in (layout.strategy.active(GATHER_AXES), layout.strategy.zero_axes):
         if whole := [path for path, place in trained.items() if not set(axes) <= set(axes_of(place.stored))]:

@@ -12,6 +12,7 @@ from spmdplan.layout.rules import ways
 from spmdplan.layout.schedule import Schedule
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import ROW_PARTS
+from spmdplan.planner.cost.placement import is_tiny
 from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.cost.route_price import itemsize_of
 from spmdplan.planner.cost.timing import Links, memory_seconds, seconds_by_axis
@@ -175,11 +176,15 @@ class Bounds:
 
     @cached_property
     def _layer_gradients(self) -> tuple[list[int], str]:
-        """The elements of each stack's layer whose gradient is summed over rows, and the narrowest dtype of any."""
+        """The elements of each stack's layer whose gradient is summed over rows, and the narrowest dtype of any.
+
+        A tiny weight is left out. It may stay whole, and then takes none of an ideal weight's gathers.
+        """
         elements, dtypes = [], [self._graph.objective.gradient_dtype.name]
         for layer in self._graph.layers():
             terms = [term for term in self._pricer.segment(layer, Strategy()).gradients if ROW_PARTS in term.axes]
-            elements.append(sum(math.prod(layer.weights[path].shape) for path in {term.path for term in terms}))
+            shapes = [layer.weights[path].shape for path in {term.path for term in terms}]
+            elements.append(sum(math.prod(shape) for shape in shapes if not is_tiny(shape)))
             dtypes += [term.dtype for term in terms]
         return elements, min(dtypes, key=itemsize_of)
 
