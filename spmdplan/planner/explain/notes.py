@@ -11,6 +11,7 @@ from spmdplan.layout.schedule import Schedule
 from spmdplan.ops.stock_attention import STOCK_PLAIN
 from spmdplan.planner.cost.placement import UNNAMED, is_tiny
 from spmdplan.planner.cost.pricing import Pricer
+from spmdplan.planner.explain.scores import scores_notes
 
 _MOST_LISTED = 8
 _CUTTING_PRIMITIVES = ("split", "slice", "concatenate")  # which may part a fused query, key and value
@@ -24,6 +25,7 @@ def notes(pricer: Pricer, layout: Layout, pins: Pins) -> list[str]:
         *_left_whole_in_storage(layout),
         *_idle_pins(layout, pins),
         *_limits(pricer, layout),
+        *scores_notes(pricer, layout),
         *_untrained(pricer),
     ]
     return list(dict.fromkeys(found))
