@@ -12,7 +12,7 @@ import optax
 from spmdplan.errors import InputError
 from spmdplan.layout.axes import LAYERS
 from spmdplan.layout.rules import Names
-from spmdplan.model.arguments import abstract_batch, checked_parts
+from spmdplan.model.arguments import abstract_batch, checked_parts, plannable_init
 from spmdplan.model.bundles import Bundle
 from spmdplan.model.keys import Keying, RowKeying, row_keys
 from spmdplan.model.loss import as_weighted, split_aux
@@ -58,7 +58,7 @@ class Objective:
         self.batch = abstract_batch(batch)
         self.rows: int = jax.tree.leaves(self.batch)[0].shape[0]
 
-        self._tree = tree = ModelTree(init)
+        self._tree = tree = ModelTree(plannable_init(init))
         self.trained, self.settings, self._trained_at = tree.trained, tree.settings, tree.trained_at
         self._recordings: dict[Hashable, tuple[Jaxpr, Any]] = {}
         changed = () if self.is_staged else self._changed_by_the_loss()

@@ -93,17 +93,16 @@ class _Finder:
         kept_whole: set[str] = set()
         while True:
             program = self._program(by_index, kept_whole)
-            is_sliced = {part.path for part in program.parts.values() if part.layer}
-            if by_index and not is_sliced:
+            if by_index and not program.sliced:
                 return None
             likeness = Likeness()
             repeats, parter = Repeats(program, likeness, self._kind_of), Parter(program, likeness)
             runs = sorted(self._runs(program, repeats, parter, 0, len(repeats.nodes)), key=lambda own: -own.work)
             runs = [own for own in runs if own.is_scanned or own.work >= _LEAST_SHARE * runs[0].work][:_MOST_RUNS]
             stacked = {program.parts[role[0]].path for own in runs for role in own.rolled.weights.values()}
-            if not is_sliced - stacked:
+            if not program.sliced - stacked:
                 break
-            kept_whole |= is_sliced - stacked  # and those loops are not written out
+            kept_whole |= program.sliced - stacked  # and those loops are not written out
 
         for chosen in (runs, runs[:1])[: len(runs)]:
             chosen = sorted(chosen, key=lambda own: own.run)

@@ -1,10 +1,12 @@
 """A user's loss as a flat program, in which each layer's weights are values of their own."""
 
+import operator
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from spmdplan.ops.fused import RECORDED
@@ -22,6 +24,12 @@ STATE = 32  # carried arrays that the loss changes, such as batch statistics
 
 _MOST_ROUNDS = 2048  # a longer scan is one over time or data, and stays a scan
 _KEEPS_LAYERS = ("convert_element_type", "stop_gradient", "copy", "copy_p", "name", "transpose")
+# What a loop does with its counter before it indexes a stack. These are worked out here, on small numbers.
+_COUNTING: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "lt": operator.lt,
+    "select_n": lambda which, *cases: cases[which],
+}
 
 
 class Unsure(Exception):
@@ -50,6 +58,7 @@ class Program:
     nodes: list[Node]  # those that the results need, in order
     results: list[Value]
     parts: dict[Value, Part]
+    sliced: set[str]  # the paths that were taken for stacks of layers
 
 
 def is_active(value: Value | Node) -> bool:
@@ -63,7 +72,7 @@ def flat_program(
 ) -> Program:
     """Each scan over weights is written out, so that it looks like a Python loop, unless a weight is `kept_whole`.
 
-    With `by_index`, `stack[i]` in a Python loop is taken as one layer's weight too. `wanted` picks the results.
+    With `by_index`, `stack[i]` in a Python loop, a `fori_loop` or a scan is taken as one layer's weight too. `wanted` picks the results.
     """
     if jaxpr.effects:
         raise Unsure("the loss has side effects, such as jax.debug.print or a mutable reference")
@@ -75,13 +84,21 @@ def flat_program(
     nodes = [node for node in flattener.nodes if node in needed]
     if node := next((node for node in nodes if node.params and holds(node.params, RECORDED.name)), None):
         raise Unsure(f"a layer of spmdplan.nn is called inside a {node.name}")
-    return Program(arguments, nodes, results, flattener.parts)
+    return Program(arguments, nodes, results, flattener.parts, flattener.sliced)
+
+
+def _number(value: Value) -> int | None:
+    """The value, if it is a known small integer."""
+    is_known = value.constant is not None and not isinstance(value.constant, jax.Array)
+    is_count = is_known and not value.shape and value.dtype in (np.int32, np.bool)
+    return int(value.constant) if is_count and abs(int(value.constant)) <= 2 * _MOST_ROUNDS else None
 
 
 class _LayerFlattener(Flattener):
     def __init__(self, arrays: Mapping[str, Value], by_index: bool, kept_whole: Collection[str]) -> None:
         super().__init__()
         self.parts = {value: Part(path) for path, value in arrays.items() if value.sources == WEIGHTS}
+        self.sliced: set[str] = set()
         self._by_index, self._kept_whole = by_index, kept_whole
         self._layers: dict[tuple[Value, int, int], Value] = {}
         self._readers: dict[int, tuple[Any, Counter[int]]] = {}
@@ -91,9 +108,15 @@ class _LayerFlattener(Flattener):
         if name in REMATS and (self._has_own_weight(equation, operands, around) or holds(params, RECORDED.name)):
             return self.flatten(params["jaxpr"], operands)  # the planner chooses what a layer recomputes
         if name == "scan" and 1 < params["length"] <= _MOST_ROUNDS:
-            stacks = [value for value in operands[sum(scan_counts(equation)) :] if value.sources == WEIGHTS]
-            if stacks and all(self._stack_of(value) for value in stacks):
+            fixed, carried = scan_counts(equation)
+            stacks = [value for value in operands[fixed + carried :] if value.sources == WEIGHTS]
+            if self._by_index and not stacks and holds(params, "dynamic_slice"):
+                stacks = [v for v in operands[:fixed] if v.sources == WEIGHTS and v.shape[:1] == (params["length"],)]
+            if stacks and all(parts := list(map(self._stack_of, stacks))):
+                self.sliced.update(part.path for part in parts if part)
                 return self.unrolled(equation, operands, self._slice)
+        if self._by_index and name in _COUNTING and all(_number(value) is not None for value in operands):
+            return [constant(np.asarray(_COUNTING[name](*map(_number, operands)), equation.outvars[0].aval.dtype))]
         if self._by_index and operands and operands[0].sources == WEIGHTS:
             if name == "unstack" and self._stack_of(operands[0]):
                 return [self._layer(operands[0], params["axis"], index) for index in range(len(equation.outvars))]
@@ -121,16 +144,19 @@ class _LayerFlattener(Flattener):
     def _slice(self, stack: Value, index: int) -> Value:
         if stack.sources == WEIGHTS:
             return self._layer(stack, 0, index)
+        if stack.node and stack.node.name == "iota" and len(stack.shape) == 1:
+            return constant(np.asarray(index, stack.dtype))
         return self.added(taken(stack, constant(np.int32(index))))
 
     def _indexed(self, sliced: Value, squeezed: tuple[int, ...]) -> Value | None:
         """The layer that `stack[i]` is, which JAX writes as a slice and a squeeze."""
         node = sliced.node
-        if not node or node.name != "slice" or len(squeezed) != 1 or not self._stack_of(stack := node.inputs[0]):
+        if not node or node.name not in ("slice", "dynamic_slice") or not self._stack_of(stack := node.inputs[0]):
             return None
-        [at] = squeezed
-        is_whole = (*stack.shape[:at], 1, *stack.shape[at + 1 :]) == sliced.shape
-        return self._layer(stack, at, int(node.params["start_indices"][at])) if is_whole else None
+        at, *others = squeezed
+        index = node.params["start_indices"][at] if node.name == "slice" else _number(node.inputs[1 + at])
+        is_one_layer = not others and (*stack.shape[:at], 1, *stack.shape[at + 1 :]) == sliced.shape
+        return self._layer(stack, at, int(index)) if is_one_layer and index in range(stack.shape[at]) else None
 
     def _layer(self, stack: Value, dimension: int, index: int) -> Value:
         key, node = (stack, dimension, index), stack.node
@@ -139,6 +165,7 @@ class _LayerFlattener(Flattener):
             if node is None:
                 layer = Value(shape, stack.dtype, sources=WEIGHTS)
                 self.parts[layer] = Part(self.parts[stack].path, (dimension, index))
+                self.sliced.add(self.parts[stack].path)
             elif node.name == "transpose":
                 before = node.params["permutation"][dimension]
                 order = tuple(at - (at > before) for at in node.params["permutation"] if at != before)

@@ -8,8 +8,10 @@ from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, GATHER_AXES, ROW_A
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import axes_of, padded_shape, ways
 from spmdplan.layout.schedule import Schedule
-from spmdplan.planner.cost.placement import UNNAMED
+from spmdplan.ops.stock_attention import STOCK_PLAIN
+from spmdplan.planner.cost.placement import UNNAMED, is_tiny
 from spmdplan.planner.cost.pricing import Pricer
+from spmdplan.planner.explain.scores import scores_notes
 
 _MOST_LISTED = 8
 _CUTTING_PRIMITIVES = ("split", "slice", "concatenate")  # which may part a fused query, key and value
@@ -24,6 +26,7 @@ def notes(pricer: Pricer, layout: Layout, pins: Pins) -> list[str]:
         *_left_whole_in_storage(layout),
         *_idle_pins(layout, pins),
         *_limits(pricer, layout),
+        *scores_notes(pricer, layout),
         *_untrained(pricer),
     ]
     return list(dict.fromkeys(found))
@@ -91,7 +94,8 @@ def _kept_whole_by_cuts(pricer: Pricer, layout: Layout, axis: str) -> dict[str, 
 
 
 def _left_whole_in_storage(layout: Layout) -> Iterator[str]:
-    trained = {path: place for path, place in layout.places.items() if place.trained}
+    large = {path: place for path, place in layout.places.items() if not is_tiny(place.shape, place.stacked)}
+    trained = {path: place for path, place in large.items() if place.trained}
     for axes in (layout.strategy.active(GATHER_AXES), layout.strategy.zero_axes):
         if whole := [path for path, place in trained.items() if not set(axes) <= set(axes_of(place.stored))]:
             yield f"left whole over {' x '.join(axes)}, with no dimension to take it: {listed(whole)}"
@@ -134,6 +138,11 @@ def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
         yield (
             "attention uses the slower blockwise kernel: cuDNN needs 16 bits, and a head_dim that is a multiple of 8 "
             "and at most 128 (256 on Hopper), or 32 less with mask_documents"
+        )
+    if graph.chip.platform != "cpu" and STOCK_PLAIN in layout.attention_kernels:
+        yield (
+            'attention with implementation="cudnn" runs by the plain formula: cuDNN needs an NVIDIA GPU, 16 bits, and '
+            "a head_dim that is a multiple of 8 and at most 128 (256 on Hopper)"
         )
     if unknown := sorted({op.primitive for segment in graph.segments for op in segment.ops if not op.understood}):
         yield f"not known to the planner, and priced as if their operands were whole: {', '.join(unknown)}"
