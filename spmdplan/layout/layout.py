@@ -33,6 +33,8 @@ class Layout:
     block_parts: int  # 2 if a block runs on each half of its rows, so that one's work hides the other's traffic
     batch_dimensions: tuple[Names, ...]  # of each leaf of the batch
     stream_dimensions: tuple[Names, ...]  # of each leaf of what one block hands the next
+    # Under sequence parallelism in a model that does not name its activations: the sizes that a sequence may have.
+    unnamed_sequences: frozenset[int]
     entry_reads: tuple[str, ...]  # the parameters that the model's entry uses
     exit_reads: tuple[str, ...]
     block_reads: tuple[str, ...]  # the leaves of the batch that its blocks use

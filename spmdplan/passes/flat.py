@@ -94,7 +94,7 @@ class Node:
             return [self.primitive.call(*arrays, **self.params)]
         source = self.equation.source_info
         names = source_info_util.current_name_stack() + source.name_stack
-        with source_info_util.user_context(source.traceback, name_stack=names):
+        with source_info_util.user_context(source.traceback, name_stack=names), self.equation.ctx.manager:
             results = self.primitive.bind(*arrays, **self.primitive.get_bind_params(dict(self.params)))
         return list(results) if self.primitive.multiple_results else [results]
 

@@ -16,11 +16,12 @@ import jax.numpy as jnp
 from jax.extend.core import Var
 
 from spmdplan.layout.layout import Layout
+from spmdplan.layout.rules import Shape
 from spmdplan.passes.jaxprs import Equation, Jaxpr, body_key, call_in_place_of, opened, run_edited, with_equations
 
 Split = int | None  # the dimension of a weight that tp splits
 
-_KEEPS_DIMENSIONS = {"convert_element_type", "stop_gradient", "name", "copy", "copy_p", "reduce_precision"}
+_KEEPS_DIMENSIONS = {"sharding_constraint", "convert_element_type", "stop_gradient", "name", "copy", "copy_p", "reduce_precision"}
 _FLOATS = ("float32", "bfloat16", "float16")  # a cast to any other is more than a rounding
 
 
@@ -100,12 +101,19 @@ def _followed(equation: Equation, given: list[Split], ways: int) -> tuple[Equati
         return equation.replace(params={**params, "branches": branches}), results
     if (split := given[0]) is None:
         return equation, ()
-    if name == "transpose":
-        return equation, [params["permutation"].index(split)]
-    if name == "reshape":
-        outer, shape = math.prod(equation.invars[0].aval.shape[:split]), equation.outvars[0].aval.shape
-        return equation, [index for index, size in enumerate(shape) if size > 1 and math.prod(shape[:index]) == outer]
-    return equation, [split] if name in _KEEPS_DIMENSIONS else []
+    if not equation.outvars:
+        return equation, ()
+    return equation, split_after(name, params, equation.invars[0].aval.shape, equation.outvars[0].aval.shape, split)
+
+
+def split_after(primitive: str, params: Mapping[str, Any], before: Shape, after: Shape, split: int) -> list[int]:
+    """Where a weight's split dimension is after an operation that only casts or rearranges it, if this is one."""
+    if primitive == "transpose":
+        return [params["permutation"].index(split)]
+    if primitive == "reshape":
+        outer = math.prod(before[:split])
+        return [index for index, size in enumerate(after) if size > 1 and math.prod(after[:index]) == outer]
+    return [split] if primitive in _KEEPS_DIMENSIONS else []
 
 
 def _is_linear(equation: Equation) -> bool:

@@ -3,6 +3,8 @@
 from spmdplan.config.schema import Pins
 from spmdplan.graph.linearity import nonlinearity
 from spmdplan.graph.trace import Graph
+from spmdplan.graph.trace import Graph
+from spmdplan.layout.strategy import Strategy
 from spmdplan.layout.axes import BATCH, axes_that_split
 from spmdplan.layout.layout import Layout, Pace
 from spmdplan.layout.rules import Rules, axes_of
@@ -33,6 +35,7 @@ def layout_for(pricer: Pricer, price: Price, pins: Pins) -> Layout:
         block_parts=pricer.parts.block_parts(strategy),
         batch_dimensions=tuple(tensor.names for tensor in graph.batch),
         stream_dimensions=tuple(leaf.names for leaf in graph.stream),
+        unnamed_sequences=_unnamed_sequences(graph, strategy),
         entry_reads=tuple(graph.entry.weights) if graph.entry else (),
         exit_reads=tuple(graph.exit.weights),
         exit_gives_aux=bool(graph.exit.aux),
@@ -55,6 +58,12 @@ def _with_stock_heads(rules: Rules, graph: Graph) -> Rules:
     heads = [op.names.get("h") for op, own in kernels if own and own.kernel in (STOCK_CUDNN, STOCK_PLAIN)]
     axes = tuple(axis for axis in axes_that_split(None) if axis in axes_of(rules.spec(heads)))
     return Rules((*rules.pairs, (STOCK_HEADS, axes))) if axes and STOCK_HEADS not in dict(rules.pairs) else rules
+
+
+def _unnamed_sequences(graph: Graph, strategy: Strategy) -> frozenset[int]:
+    if not strategy.sequence_parallel or strategy.tp == 1 or (graph.names_length and graph.lengths):
+        return frozenset()
+    return frozenset(size // strategy.cp for size in graph.sequence.values())
 
 
 def _pace(pricer: Pricer, price: Price) -> Pace | None:

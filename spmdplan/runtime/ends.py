@@ -5,12 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from spmdplan.layout.axes import COMPUTE_AXES
 from spmdplan.model.loss import Weighted
 from spmdplan.model.objective import Objective, SideResults
 from spmdplan.model.parts import Stream
 from spmdplan.model.tree import Weights
 from spmdplan.passes.loops import loop
 from spmdplan.passes.partial_sums import with_joined_sums
+from spmdplan.passes.sequence_pins import with_sequence_pins
 from spmdplan.runtime.cotangent import Cotangent
 from spmdplan.runtime.replicas import Microbatches, Replicas
 from spmdplan.runtime.weights import fetched
@@ -77,9 +79,16 @@ class Ends:
         return weights, batch, keys
 
     def _entry(self, weights: Weights, batch: Any, keys: jax.Array) -> Stream:
-        return self._objective.entry(weights, batch, self._batches.keying.entry(keys))
+        stream, mode = self._objective.entry(weights, batch, self._batches.keying.entry(keys)), self._replicas.inner
+        if not self._layout.unnamed_sequences:
+            return stream
+        # It is made on whole rows. Else the stream's split would spread back into the lookup, whose table tp splits.
+        leaves, structure = jax.tree.flatten(stream)
+        specs = map(mode.rules.without(COMPUTE_AXES).spec, self._layout.stream_dimensions)
+        return jax.tree.unflatten(structure, map(mode.pin, leaves, specs))
 
     def _exit(
         self, weights: Weights, carried: Weights, stream: Stream, batch: Any, keys: jax.Array
     ) -> tuple[Any, SideResults]:
-        return self._objective.exit(weights, carried, stream, batch, self._batches.keying.exit(keys))
+        exit = with_sequence_pins(self._objective.exit, self._layout, self._replicas.inner)
+        return exit(weights, carried, stream, batch, self._batches.keying.exit(keys))

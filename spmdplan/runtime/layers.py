@@ -18,12 +18,13 @@ from spmdplan.layout.route import When
 from spmdplan.layout.rules import Spec
 from spmdplan.layout.schedule import IDLE, Schedule
 from spmdplan.model.parts import Aux, Stream
-from spmdplan.model.stacks import HeldStack
+from spmdplan.model.stacks import BlockFunction, HeldStack
 from spmdplan.model.tree import Weights
 from spmdplan.ops.remat import checkpointed
 from spmdplan.passes.loops import loop
 from spmdplan.passes.ordering import in_rounds
 from spmdplan.passes.partial_sums import with_joined_sums
+from spmdplan.passes.sequence_pins import with_sequence_pins
 from spmdplan.runtime.gradients import GradientSums
 from spmdplan.runtime.replicas import Microbatches, Replicas
 from spmdplan.runtime.split_vjp import Residuals, SplitVjp, on_row_pieces
@@ -62,9 +63,12 @@ class Layers:
         self._depth = self._table.shape[-1]  # the places in a chunk
         self._weights = {path: self._by_stage(held[path], layout.places[path].held) for path in stack.paths}
         self._moved_once = [path for path in stack.paths if layout.routes[path].move(When.FIRST_USE)]
-        vjp = SplitVjp(
-            stack.layer(lambda own: checkpointed(on_row_pieces(own, layout.block_parts), layout.strategy.remat))
-        )
+
+        def prepared(block: BlockFunction) -> BlockFunction:
+            block = with_sequence_pins(block, layout, replicas.inner, are_layers=True)
+            return checkpointed(on_row_pieces(block, layout.block_parts), layout.strategy.remat)
+
+        vjp = SplitVjp(stack.layer(prepared))
 
         # Traced once, up front: the ring needs the residuals' shapes, and the backward pass their structure.
         unit = Unit._make([jax.ShapeDtypeStruct(self._table.shape[: len(self._stage_spec)], jnp.int32)] * 3)
