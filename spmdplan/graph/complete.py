@@ -58,7 +58,7 @@ class Classes:
 
     def _take_offers(self) -> None:
         """A class takes the name that most of its parameters have. Two that had to choose never take the same one."""
-        by_class = defaultdict(list)
+        by_class: dict[Dimension, list[tuple[str, str]]] = defaultdict(list)
         for dimension, offers in self._offers.items():
             by_class[self._find(dimension)] += offers
         chosen: set[str] = set()

@@ -82,7 +82,7 @@ class Bundle:
 
 
 def counting(paths: Sequence[str]) -> tuple[str, range, str] | None:
-    """If the paths differ only in one number, which grows evenly: the text before it, its values, and the text after."""
+    """If the paths differ only in a number that grows evenly: the text before it, its values, and the text after."""
     words = [re.split(r"([0-9]+)", path) for path in paths]
     varying = [at for at, column in enumerate(zip(*words)) if len(set(column)) > 1]
     if len(set(map(len, words))) > 1 or len(varying) != 1 or varying[0] % 2 == 0:

@@ -39,7 +39,7 @@ class Given(NamedTuple):
 
 
 class Keying:
-    """What each part of a model takes as its keys, from a microbatch's. This one is for a model that is only an exit."""
+    """What each part of a model takes as its keys, from a microbatch's. This one serves a model with no stack."""
 
     def for_microbatches(self, keys: jax.Array) -> Any:
         """Given a single key for each microbatch: all that its parts will need, with the microbatches first."""

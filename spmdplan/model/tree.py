@@ -50,7 +50,12 @@ class ModelTree:
     def _made(self, key: jax.Array) -> Any:
         nnx.register_data_type(type(key))  # a module takes an array as data, but a traced one as a constant
         with nnx.use_eager_sharding(False):  # or an annotated parameter would look for mesh axes of those names
-            return self._init(key)
+            model = self._init(key)
+        # That choice stays in each variable, and would make its tree unlike that of the user's own call of `init`.
+        for box in jax.tree.leaves(model, is_leaf=_is_box):
+            if isinstance(box, nnx.Variable) and not box.get_metadata().get("out_sharding"):
+                box.set_metadata(eager_sharding=nnx.using_eager_sharding())
+        return model
 
     def _learn(self, key: jax.Array) -> None:
         model = self._made(key)

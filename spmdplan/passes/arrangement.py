@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ class Interleaving(NamedTuple):
         runs = self.stages * self.chunks
         return layers if self.chunks == 1 else runs * -(-layers // runs)
 
-    def applied(self, x: jax.Array) -> jax.Array:
+    def applied(self, x: Any) -> jax.Array:
         """From the model's order, with zeros in the empty places."""
         if self.chunks == 1:
             return x

@@ -84,7 +84,7 @@ class Node:
         self.outputs = [Value(shape, dtype, self, index, None, sources) for index, (shape, dtype) in enumerate(kinds)]
         return self.outputs
 
-    def on(self, inputs: Iterable[Value], shape: Shape | None = None, **params: Any) -> list[Value]:
+    def on(self, inputs: Iterable[Value], shape: Shape | None = None, /, **params: Any) -> list[Value]:
         """The outputs of the same operation on other inputs. They may have another shape."""
         node = Node(self.primitive, {**self.params, **params} if params else self.params, list(inputs), self.equation)
         return node.making((own.shape if shape is None else shape, own.dtype) for own in self.outputs)

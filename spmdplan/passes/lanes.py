@@ -63,7 +63,7 @@ class LaneRunner:
     def __init__(
         self,
         nodes: Sequence[Node],
-        given: Mapping[Wanted, Any],
+        given: Mapping[Any, Any],
         order: Interleaving,
         whole: Callable[[jax.Array], jax.Array] = lambda x: x,
     ) -> None:
@@ -99,18 +99,45 @@ class LaneRunner:
         if value.constant is not None:
             return value.constant
         lanes, layer = self._lanes_of.get(value, ((), 0))
-        if lanes in self._known or (lanes and not any(own in self._started for own in (lanes, *lanes) if own != value)):
+        if lanes and self._may_start(lanes, value):
             stack = yield lanes
             if not value.shape:
                 stack = self._scalars[lanes] = self._scalars[lanes] if lanes in self._scalars else self._whole(stack)
             return jax.tree.map(lambda x: x[self._order.place_of(layer, len(lanes))], stack)
         assert value.node is not None
+        if value.node.name == "add" and value.is_real and not value.shape and not lanes:
+            return (yield from self._sum(value))
         operands = []
         for operand in _operands(value.node):
             operands.append((yield operand))
         results = _run(value.node, *operands)
         self._known.update(zip(value.node.outputs, results))
         return results[value.index]
+
+    def _sum(self, total: Value) -> _Steps:
+        """Adds up scalars, as a global norm does. Those that are all the lanes of one stack are added at once."""
+        terms: Counter[Value] = Counter()
+        waiting, opened = [total], set[Value]()
+        while waiting:
+            value = waiting.pop()
+            if value.node and value.node.name == "add" and value not in opened and value not in self._lanes_of:
+                opened.add(value)
+                waiting += value.node.inputs
+            else:
+                terms[value] += 1
+        parts = []
+        for lanes in dict.fromkeys(self._lanes_of[value][0] for value in terms if value in self._lanes_of):
+            if all(terms[value] for value in lanes) and self._may_start(lanes, total):
+                terms.subtract(lanes)
+                parts.append(self._order.emptied((yield lanes), len(lanes)).sum())
+        for value in terms.elements():
+            parts.append(jnp.asarray((yield value), total.dtype))
+        return reduce(jnp.add, parts)
+
+    def _may_start(self, lanes: Lanes, wanted: Value) -> bool:
+        """Whether these can be asked for on the way to a value, with no risk that they are what waits for it."""
+        waits = (own in self._started and own not in self._known for own in (lanes, *lanes) if own is not wanted)
+        return lanes in self._known or not any(waits)
 
     def _stack(self, lanes: Lanes) -> _Steps:
         if all(value.constant is not None and not isinstance(value.constant, jax.Array) for value in lanes):

@@ -1,7 +1,7 @@
 """Whether two nodes do the same to their inputs, forward and backward.
 
-Each node gets a number. Two get the same one only if their primitives, parameters, shapes, inner programs, the constants
-of those programs and their custom derivatives are all equal. What cannot be compared is equal only to itself.
+Each node gets a number. Two get the same one only if their primitives, parameters, shapes, custom derivatives and inner
+programs, with those programs' constants, are all equal. What cannot be compared is equal only to itself.
 """
 
 import hashlib
@@ -90,7 +90,7 @@ class Likeness:
         places = {var: at for at, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
         def read(atom: Any) -> Hashable:
-            return (atom.aval.dtype, self.of_array(atom.val)) if isinstance(atom, Literal) else places[atom]
+            return (str(atom.aval), self.of_array(atom.val)) if isinstance(atom, Literal) else places[atom]
 
         lines: list[Hashable] = [tuple(map(self.of_array, getattr(program, "consts", ())))]
         for equation in jaxpr.eqns:

@@ -21,7 +21,15 @@ from spmdplan.passes.jaxprs import Equation, Jaxpr, body_key, call_in_place_of, 
 
 Split = int | None  # the dimension of a weight that tp splits
 
-_KEEPS_DIMENSIONS = {"sharding_constraint", "convert_element_type", "stop_gradient", "name", "copy", "copy_p", "reduce_precision"}
+_KEEPS_DIMENSIONS = {
+    "sharding_constraint",
+    "convert_element_type",
+    "stop_gradient",
+    "name",
+    "copy",
+    "copy_p",
+    "reduce_precision",
+}
 _FLOATS = ("float32", "bfloat16", "float16")  # a cast to any other is more than a rounding
 
 

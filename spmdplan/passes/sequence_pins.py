@@ -33,7 +33,9 @@ def with_sequence_pins(
         inputs = [Value(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
         results = flattener.flatten(jaxpr, inputs)
         specs = (layout.places[path].compute[1 if are_layers else 0 :] for path in sorted(weights))
-        splits = {value: (at, axes) for value, spec in zip(inputs, specs) for at, axes in enumerate(spec) if "tp" in axes}
+        splits = {
+            value: (at, axes) for value, spec in zip(inputs, specs) for at, axes in enumerate(spec) if "tp" in axes
+        }
         runner = _Runner(mode, layout.unnamed_sequences, dict(zip(inputs, leaves)), splits)
         for node in flattener.nodes:
             runner.run(node)
@@ -43,7 +45,9 @@ def with_sequence_pins(
 
 
 class _Runner:
-    def __init__(self, mode: Sharded, lengths: frozenset[int], arrays: dict[Value, Any], splits: dict[Value, tuple[int, Axes]]) -> None:
+    def __init__(
+        self, mode: Sharded, lengths: frozenset[int], arrays: dict[Value, Any], splits: dict[Value, tuple[int, Axes]]
+    ) -> None:
         self._mode, self._lengths, self._arrays, self._splits = mode, lengths, arrays, splits
         [self._rows] = mode.rules.spec([BATCH])
         self._gathered: dict[tuple[Value, int], jax.Array] = {}

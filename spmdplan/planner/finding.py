@@ -16,6 +16,7 @@ from spmdplan.planner.plan import Plan, layout_of, make_plan, report_of, trace
 
 _HEAVY_ENTRY = 0.2  # of the matmuls. The step runs the entry twice, which a model with no stack is spared.
 _CLEARLY_FASTER = 0.9
+_TOY_MFU = 0.05  # below this, a step's time is mostly that of launching kernels, which says nothing of a real size
 
 
 def plan_own_model(written: Objective, cluster: Cluster, pins: Pins) -> tuple[Objective, Plan]:
@@ -56,7 +57,8 @@ def plan_own_model(written: Objective, cluster: Cluster, pins: Pins) -> tuple[Ob
     if _may_gain_as_written(found, graph, pins):
         other = as_written("it is faster with its layers left as they are")
         mine, theirs = report_of(plan), report_of(other[1])
-        if theirs.fits and (not mine.fits or theirs.step_seconds < _CLEARLY_FASTER * mine.step_seconds):
+        is_faster = theirs.step_seconds < _CLEARLY_FASTER * mine.step_seconds
+        if theirs.fits and (not mine.fits or (is_faster and (theirs.mfu > _TOY_MFU or (pins.tp or 1) > 1))):
             return other
     return found, plan
 

@@ -3,11 +3,10 @@
 from spmdplan.config.schema import Pins
 from spmdplan.graph.linearity import nonlinearity
 from spmdplan.graph.trace import Graph
-from spmdplan.graph.trace import Graph
-from spmdplan.layout.strategy import Strategy
 from spmdplan.layout.axes import BATCH, axes_that_split
 from spmdplan.layout.layout import Layout, Pace
 from spmdplan.layout.rules import Rules, axes_of
+from spmdplan.layout.strategy import Strategy
 from spmdplan.ops.stock_attention import STOCK_CUDNN, STOCK_HEADS, STOCK_PLAIN
 from spmdplan.planner.cost import timing
 from spmdplan.planner.cost.pricing import Price, Pricer

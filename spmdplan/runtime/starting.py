@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from spmdplan.layout.mesh import sharding
+from spmdplan.model.tree import Weights
 from spmdplan.runtime.program import Program
 from spmdplan.runtime.state import State
 
@@ -14,7 +15,7 @@ from spmdplan.runtime.state import State
 def state_from(program: Program, key: jax.Array, arrays: Mapping[str, Any]) -> State:
     """`arrays` are by the user's paths. A device is sent only its own piece of each, and none is changed or donated."""
     objective, written, whole = program.objective, program.written, sharding(program.mesh, ())
-    stored = {}
+    stored: Weights = {}
     for bundle in objective.bundles:
         placed = {path: _placed(arrays[path], written.arrays[path]) for path in bundle.paths}
         stored |= written.to_stored(bundle, placed)

@@ -55,7 +55,7 @@ class Portable:
         self.about = {"is_loss_scaled": program.layout.loss_scaling}  # to be saved beside the arrays
 
     def entries(self, state: State) -> dict[str, Entry]:
-        entries, leaves = {}, jax.tree.leaves(state)
+        entries, leaves = dict[str, Entry](), jax.tree.leaves(state)
         for bundle, names, places in self._groups:
             stored = {name: leaves[index] for name, index in places.items()}
             if bundle is None and not self._program.objective.is_found and self._storage.may_hold_layers(stored[""]):
@@ -106,7 +106,7 @@ def _entry(x: jax.Array, is_stacked: bool, is_copy: bool) -> Entry:
     if is_key(x):
         x = jax.random.key_data(x)
     sums = checksums.on_devices(x, is_stacked)
-    if is_copy and next(iter(x.sharding.device_set)).platform != "cpu":  # so no device holds the state twice
+    if is_copy and {device.platform for device in x.devices()} != {"cpu"}:  # so no device holds the state twice
         x = jax.device_put(x, x.sharding.with_memory_kind("pinned_host")).block_until_ready()
     return Entry(x, is_stacked, sums)
 

@@ -225,7 +225,9 @@ def test_a_cut_that_would_change_the_gradient_is_not_taken_even_to_fit(loss, mos
     plan = wide_job(loss).plan.to_dict()
     assert not plan["fits"] and plan["layout"]["microbatches"] == most
     assert any(note in line for line in plan["notes"])
-    assert "allows more microbatches" in plan["remedies"][0] and note.partition(": ")[2] in plan["remedies"][0]
+    pin, change = plan["remedies"][:2]
+    assert pin.startswith("pin parallel.microbatches = 4, which may change the result")
+    assert "allows more microbatches" in change and note.partition(": ")[2] in change
 
 
 def test_a_change_of_the_loss_is_no_remedy_where_microbatches_would_not_fit_either():

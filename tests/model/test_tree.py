@@ -58,11 +58,20 @@ def test_linen_annotations_are_honoured_can_be_pinned_and_come_back_boxed():
     assert job.params(job.step(job.init(KEY), X)[0])["params"]["layers_0"]["kernel"].names == ("model", "wide")
 
 
-def test_conflicting_annotations_are_reported_with_both_places():
+def test_of_two_names_for_one_dimension_the_later_is_dropped_with_a_note():
+    job = spmdplan.parallelize(lambda key: two_layers(key, (None, "mlp"), ("ffn", None)), squares, SGD, X)
+    assert dimensions(job)["layers.2.kernel"][0][0] == "mlp"
+    assert "ffn on dimension 0 of parameter layers.2.kernel" in str(job.plan)
+
+
+def test_an_activation_that_contradicts_a_parameters_name_is_reported_with_both_places():
+    def loss(model, x, key):
+        return spmdplan.nn.named(model.layers[0](x), "batch", "ffn").mean()
+
     with pytest.raises(ValueError, match="give both one name") as caught:
-        spmdplan.parallelize(lambda key: two_layers(key, (None, "mlp"), ("ffn", None)), squares, SGD, X)
+        spmdplan.parallelize(lambda key: two_layers(key, (None, "mlp")), loss, SGD, X)
     assert "dimension 1 of parameter layers.0.kernel, named mlp" in str(caught.value)
-    assert "dimension 0 of parameter layers.2.kernel, named ffn" in str(caught.value)
+    assert "dimension 1 of an activation of shape" in str(caught.value)
 
 
 def test_nnx_statistics_and_rng_counters_follow_one_device_and_survive_a_checkpoint():
@@ -241,7 +250,6 @@ def test_optimizers_with_factored_state_keys_or_a_line_search_follow_one_device(
     [
         ({"init": two_layers(KEY)}, "init must be a function"),
         ({"init": lambda key: {}}, "at least one floating-point parameter"),
-        ({"init": lambda key: two_layers(key, ("a", "b", "c"))}, "give each dimension one name"),
         ({"optimizer": optax.adam}, "optimizer must be an Optax transformation"),
         ({"loss": lambda model, x, key: model(x)}, r"the loss has shape \(8, 6\)"),
         ({"loss": lambda model, x, key: {"loss": 0.0}}, "the loss is a dict"),

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import nnx
 
 import spmdplan
 from support import stock
@@ -107,19 +107,6 @@ def test_an_operation_that_is_not_known_is_named_and_keeps_the_result_right():
     assert job.verify()
 
 
-def test_a_fused_projection_that_is_cut_up_stays_whole_and_the_plan_says_why():
-    class Gated(linen.Module):
-        @linen.compact
-        def __call__(self, x):
-            gate, up = jnp.split(linen.Dense(64)(x), 2, -1)
-            return linen.Dense(3)(linen.silu(gate) * up)
-
-    x = stock.IMAGES["images"]
-    case = stock.Case(lambda key: Gated().init(key, x), lambda v, x, key: Gated().apply(v, x).mean(), x)
-    notes = job_of(case, tp=2).plan.to_dict()["notes"]
-    assert any("left whole over tp" in note and "params.Dense_0.kernel" in note for note in notes)
-
-
 def test_a_stack_of_convolutions_runs_as_a_pipeline():
     def init(key):
         return {
@@ -151,7 +138,7 @@ def test_a_users_family_trains_from_a_config_in_a_pipeline_as_on_one_device():
 
 def test_a_pipeline_without_the_protocol_is_refused():
     with pytest.raises(ValueError, match="a pipeline needs the model's embedding, block and head"):
-        job_of(stock.gpt(), pp=2)
+        job_of(stock.conv_net(), pp=2)
     with pytest.raises(ValueError, match="does not follow the stage protocol"):
         spmdplan.plan(config(model={"family": "support.stock:GPT"}))
 

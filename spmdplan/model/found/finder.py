@@ -1,6 +1,5 @@
 """From a traced loss to its sections, and to the bundles in which the step holds their weights."""
 
-import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,17 +62,22 @@ def find(traced: Traced, kind_of: Callable[[str], Hashable], cuts_fused: bool) -
     """`kind_of` is as for `Repeats`. With no stack, the result is only an exit, and `doubt` says why."""
     doubts: list[str] = []
     for by_index in (False, True):
-        with contextlib.suppress(RecursionError):
+        try:
             if found := _Finder(traced, kind_of, cuts_fused, doubts).with_stacks(by_index):
                 return found
+        except Unsure as doubt:
+            doubts.append(str(doubt))
     return _Finder(traced, kind_of, cuts_fused, doubts).without_stacks()
 
 
 def blocks_in_a_repeat(bundles: Sequence[Bundle]) -> int:
     """How many of the user's layers one repeat holds, as far as their paths show."""
     counted = [counting(bundle.paths) if len(bundle.paths) > 1 else None for bundle in bundles]
-    series = {own and (own[0], own[1].step) for own in counted}
-    return next(iter(series))[1] if len(series) == 1 and None not in series else 1  # type: ignore[index]
+    series = [own for own in counted if own]
+    if len(series) < len(bundles) or len({before for before, _, _ in series}) != 1:
+        return 1
+    firsts = {numbers.start for _, numbers, _ in series}
+    return len(firsts) if {numbers.step for _, numbers, _ in series} == {len(firsts)} else 1
 
 
 class _Finder:
@@ -125,10 +129,12 @@ class _Finder:
             try:
                 rolled = parter.rolled(blocks)
                 bundles = self._stack_bundles(program, rolled)
-                if not (bundles and rolled.handed):
+                if not bundles:
                     raise Unsure("the layers that are alike have no weights of their own")
             except Unsure as doubt:
                 self._doubts.append(str(doubt))
+                continue
+            if not rolled.is_chain:  # such as the projections of a query, a key and a value
                 continue
             is_scanned = not all(bundle.is_looped for bundle in bundles)
             yield _Candidate(run, blocks, rolled, run.repeats * _work(blocks[0]), is_scanned)

@@ -23,7 +23,7 @@ from spmdplan.passes.flat import Value
 
 
 class FoundObjective(Objective):
-    """It trains just what `written` does. Its weights go by the names in `bundles`, and a stack's have the layers first.
+    """It trains just what `written` does. Its weights go by the names in `bundles`.
 
     A model is Python, so a part of the batch has a trace of its own, and its parts are found anew in that.
     """

@@ -58,7 +58,7 @@ class Program:
     nodes: list[Node]  # those that the results need, in order
     results: list[Value]
     parts: dict[Value, Part]
-    sliced: set[str]  # the paths that were taken for stacks of layers
+    sliced: set[str]  # the paths that are read, and were taken for stacks of layers
 
 
 def is_active(value: Value | Node) -> bool:
@@ -72,7 +72,7 @@ def flat_program(
 ) -> Program:
     """Each scan over weights is written out, so that it looks like a Python loop, unless a weight is `kept_whole`.
 
-    With `by_index`, `stack[i]` in a Python loop, a `fori_loop` or a scan is taken as one layer's weight too. `wanted` picks the results.
+    With `by_index`, `stack[i]` in any kind of loop is taken as one layer's weight too. `wanted` picks the results.
     """
     if jaxpr.effects:
         raise Unsure("the loss has side effects, such as jax.debug.print or a mutable reference")
@@ -84,7 +84,9 @@ def flat_program(
     nodes = [node for node in flattener.nodes if node in needed]
     if node := next((node for node in nodes if node.params and holds(node.params, RECORDED.name)), None):
         raise Unsure(f"a layer of spmdplan.nn is called inside a {node.name}")
-    return Program(arguments, nodes, results, flattener.parts, flattener.sliced)
+    read = (value for values in (results, *(node.inputs for node in nodes)) for value in values)
+    sliced = flattener.sliced.intersection(flattener.parts[value].path for value in read if value in flattener.parts)
+    return Program(arguments, nodes, results, flattener.parts, sliced)
 
 
 def _number(value: Value) -> int | None:
@@ -156,7 +158,8 @@ class _LayerFlattener(Flattener):
         at, *others = squeezed
         index = node.params["start_indices"][at] if node.name == "slice" else _number(node.inputs[1 + at])
         is_one_layer = not others and (*stack.shape[:at], 1, *stack.shape[at + 1 :]) == sliced.shape
-        return self._layer(stack, at, int(index)) if is_one_layer and index in range(stack.shape[at]) else None
+        is_inside = index is not None and 0 <= index < stack.shape[at]
+        return self._layer(stack, at, int(index or 0)) if is_one_layer and is_inside else None
 
     def _layer(self, stack: Value, dimension: int, index: int) -> Value:
         key, node = (stack, dimension, index), stack.node

@@ -15,7 +15,7 @@ from spmdplan.model.found.program import FIXED, RANDOM, WEIGHTS, Part, Program, 
 from spmdplan.passes.flat import Node, Value
 from spmdplan.passes.likeness import Likeness
 
-MOST_TABLED = 1024  # entries of a constant that may differ from layer to layer
+_MOST_TABLED = 1024  # entries of a constant that may differ from layer to layer
 _MOST_CUTS = 3  # places in a period that are tried as the block's start
 _MOST_TRIES = 24  # periods that are looked at closely
 _WIDER = 1.25  # a stream this much wider than the narrowest is taken, if that gains a layer
@@ -36,6 +36,11 @@ class Run(NamedTuple):
 def is_drawn_key(value: Value) -> bool:
     """Whether it is a key that the step can work out before any layer runs."""
     return bool(value.sources & RANDOM) and not value.sources & ~(RANDOM | FIXED) and (value.is_key or not value.node)
+
+
+def may_be_tabled(value: Value) -> bool:
+    """Whether it is a constant so small that each layer may have its own. No mask is, at any size of the batch."""
+    return not value.sources and value.size <= _MOST_TABLED and (value.node is None or len(value.shape) < 2)
 
 
 class Repeats:
@@ -75,7 +80,7 @@ class Repeats:
                     heapq.heappush(heap, (-length, period, rank, run.start, run.stop))
 
     def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Each period with a span in which the operations repeat. It is a distance between two like reads of weights."""
+        """Each period, with a span in which the operations repeat. It is the gap between two like reads of weights."""
         codes, places = self._codes[start:stop], defaultdict(list)
         for at in np.flatnonzero(self._reads_weights[start:stop]).tolist():
             places[codes[at]].append(at)
@@ -122,8 +127,7 @@ class Repeats:
 
     def _form(self, value: Value) -> int:
         """Equal for values that are no activations and that one block could make, given its layer's number."""
-        is_small_constant = not value.sources and value.size <= MOST_TABLED
-        if is_small_constant or is_drawn_key(value) or (value.sources == FIXED and not value.node):
+        if may_be_tabled(value) or is_drawn_key(value) or (value.sources == FIXED and not value.node):
             return self._likeness.number((value.kind, bool(value.sources)))
         if value not in self._forms:
             part = self._program.parts.get(value)

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from spmdplan.model.found.program import BATCH, FIXED, STATE, WEIGHTS, Program, Unsure
-from spmdplan.model.found.repeats import MOST_TABLED, is_drawn_key
-from spmdplan.passes.flat import Node, Value, constant, stacked, taken
+from spmdplan.model.found.repeats import is_drawn_key, may_be_tabled
+from spmdplan.passes.flat import Node, Value, constant, nodes_for, stacked, taken
 from spmdplan.passes.likeness import Likeness
 
 Role = tuple[Value, ...]
@@ -34,6 +34,12 @@ class Rolled:
     shared: dict[Value, Value] = field(default_factory=dict)
     handed: dict[Value, tuple[Value, Role]] = field(default_factory=dict)  # the first block's, and what each hands on
     made: dict[Role, Value] = field(default_factory=dict)  # the other way round, for all that its nodes make
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether what a block hands on depends on what it was handed."""
+        handed_on = nodes_for(self.made[role] for _, role in self.handed.values())
+        return any(value in self.handed for node in handed_on for value in node.inputs)
 
 
 def roll(
@@ -99,7 +105,7 @@ class _Roller:
         first = role[0]
         if len({self._likeness.of_array(value.constant) for value in role}) == 1:
             return first
-        if first.size > MOST_TABLED:
+        if not may_be_tabled(first):
             raise Unsure(f"each layer has its own constant of shape {first.shape}")
         if first.is_key:
             return taken(stacked(role), self.rolled.layer)
@@ -113,7 +119,7 @@ class _Roller:
                 raise Unsure("the layers read different inputs")
             self._roll_nodes(nodes)
         except Unsure:
-            if role[0].size > MOST_TABLED or any(value.sources for value in role):
+            if not all(map(may_be_tabled, role)):
                 raise
             return taken(stacked(role), self.rolled.layer)  # such as `jnp.linspace(0, rate, layers)[i]`
         return self._known[role]

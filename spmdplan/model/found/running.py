@@ -65,7 +65,7 @@ class Runner:
 
     def draws(self, key: jax.Array, counters: Weights, fixed: Weights) -> tuple[Weights, Draws]:
         """The counters that the next microbatch finds, and this one's draws."""
-        runner = LaneRunner([], self._carried(counters | fixed) | {self._arguments.key: key}, Interleaving())  # type: ignore[arg-type]
+        runner = LaneRunner([], self._carried(counters | fixed) | {self._arguments.key: key}, Interleaving())
         roles = (stack.rolled.keys.values() for stack in self._sections.stacks if stack.rolled)
         layer_keys = [[runner.get(role) for role in own] for own in roles]
         after = {path: jnp.asarray(runner.get(v), counters[path].dtype) for path, v in self._next_counters.items()}

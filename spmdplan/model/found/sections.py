@@ -165,13 +165,13 @@ class _Stream:
     def _run(self, at: int, before: Section) -> Section:
         rolled = self._stacks[at]
         section = Section({given: self._places[value] for given, value in rolled.shared.items()}, rolled=rolled)
-        for given, (first, made) in rolled.handed.items():
+        for given, (first, role) in rolled.handed.items():
             slot, layer = self._places[first]
             is_read_again = self._last_read[first] > at or first in rolled.shared.values()
             if is_read_again or layer is not None or slot in section.writes:
                 slot = self._copy(first, before)
             section.reads[given] = Place(slot)
-            self._write(section, made[-1], rolled.made[made], slot)
+            self._write(section, role[-1], rolled.made[role], slot)
 
         widest = max(given.size for given in rolled.handed)
         for role, made in rolled.made.items():
@@ -185,9 +185,11 @@ class _Stream:
     def _copy(self, value: Value, before: Section) -> int:
         """A second slot with the value, which the section before fills."""
         place, slot = self._places[value], self._new_slot(value.shape, value)
-        if place.slot not in before.writes:
-            before.reads[given := Value(value.shape, value.dtype)] = place
-        before.writes[slot] = before.writes[place.slot] if place.slot in before.writes else given
+        if place.slot in before.writes:
+            before.writes[slot] = before.writes[place.slot]
+        else:
+            before.writes[slot] = given = Value(value.shape, value.dtype)
+            before.reads[given] = place
         return slot
 
     def _write(self, section: Section, value: Value, made: Value, slot: int | None = None) -> None:

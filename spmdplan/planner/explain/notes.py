@@ -40,7 +40,7 @@ def _finding(pricer: Pricer) -> Iterator[str]:
             f"{objective.doubt}"
         )
     if objective.misnamed:
-        yield f"the logical names of these are not one for each dimension, and are dropped: {listed(objective.misnamed)}"
+        yield f"these lose their logical names, which are not one for each dimension: {listed(objective.misnamed)}"
     if dropped := pricer.graph.dropped_names:
         yield f"these logical names are dropped, as the model ties their dimensions to another name: {listed(dropped)}"
 
