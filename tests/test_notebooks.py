@@ -24,7 +24,7 @@ def pictures(outputs):
     [
         ("1-plan-llama-70b", ["Plan for llama-3.1-70b"]),
         ("2-train-gpt-in-parallel", ["The pipeline", "step 60/60", "Run in "]),
-        ("3-parallelize-your-model", ["attention.query.kernel", "compiler: ok"]),
+        ("3-parallelize-your-model", ["8 layers that are alike", "blocks.{0..7}.qkv.kernel", "compiler: ok"]),
     ],
 )
 def test_a_notebook_runs_and_its_cells_can_be_run_twice(name, shown):
