@@ -20,7 +20,7 @@ from spmdplan.layout.strategy import Strategy
 from spmdplan.report.plan import layout_text
 
 OPTIMIZER = optax.adamw(1e-4)
-VERIFIED = {"fsdp": 2, "tp": 2, "pp": 2, "microbatches": 2}
+VERIFIED = {"fsdp": 2, "tp": 2, "pp": 2}
 VERIFIED_DEVICES = 8
 PLAN_COLUMNS = ("parameters", "stacks found", "planning s (ran)", "layout", "fits", "twin fits", "step / twin's")
 AUDIT_COLUMNS = ("planned / compiled peak", "compiler")
@@ -71,12 +71,12 @@ def _plan_cells(model: Model, device: str, with_audit: bool) -> list[str]:
     ]
 
 
-def _verify_cells(model: Model) -> tuple[str, str, str]:
+def _verify_cells(model: Model) -> tuple[str, str, str, str]:
+    """The count of microbatches is left to the planner, which takes none that would change the draws of dropout."""
     job = _written(model, "cpu", VERIFIED_DEVICES, **VERIFIED)
     result = job.verify().to_dict()
     error = "not finite" if result["worst_gradient_error"] is None else f"{result['worst_gradient_error']:.1e}"
-    verdict = "yes" if result["ok"] else "; ".join(filter(None, ("no", result.get("caveat"))))
-    return _stacks_found(job), error, verdict
+    return _stacks_found(job), layout_text(Strategy.of(**result["layout"])), error, "yes" if result["ok"] else "no"
 
 
 def main() -> None:
@@ -92,7 +92,7 @@ def main() -> None:
     if arguments.verify:
         spmdplan.simulate(VERIFIED_DEVICES)
         print(f"tiny models on {VERIFIED_DEVICES} simulated devices:", *(f"{k}={v}" for k, v in VERIFIED.items()))
-        harness.table("model", "stacks found", "worst gradient error", "passes")
+        harness.table("model", "stacks found", "layout", "worst gradient error", "passes")
         size, cells = "tiny", _verify_cells
     else:
         print(f"planned for {arguments.device}; fits and step times are predicted")

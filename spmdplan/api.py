@@ -55,8 +55,16 @@ def parallelize(
     pinned = read_table("parallel", Pins, pins)
     dtype = recipe.DTYPES[read_table("train", Gradients, {"gradient_dtype": gradient_dtype}).gradient_dtype]
     with without_ambient_mesh(), without_garbage_collection(), jax.disable_jit(False):
-        written = Objective(init, loss, optimizer, batch, stages, dtype)
-        objective, planned = plan_own_model(written, resolve_cluster(table), pinned)
+        try:
+            written = Objective(init, loss, optimizer, batch, stages, dtype)
+            objective, planned = plan_own_model(written, resolve_cluster(table), pinned)
+        except RuntimeError as error:
+            if "with_sharding_constraint requires" not in str(error):
+                raise
+            raise InputError(
+                "the model gives with_sharding_constraint a PartitionSpec for a mesh of its own, and a job has its own "
+                "mesh; take the constraint out, or give it a NamedSharding, which the plan then replaces"
+            ) from error
     return Job(objective, table, planned, batch)
 
 

@@ -72,11 +72,12 @@ class Job:
         if not isinstance(key, jax.Array | np.ndarray):
             raise InputError(f"init takes a random key, such as jax.random.key(0), not {key!r}")
         key = key if is_key(key) else jax.random.wrap_key_data(key)
+        if not _is_traced(key):  # By way of the host, since it may lie on another mesh.
+            data = jax.device_get(jax.random.key_data(key))
+            key = jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
         if params is not None:
             return state_from(self._program, key, self._objective.arrays_of(params))
-        if _is_traced(key):
-            return self._program.nested_init(key)
-        return self._program.init(jax.device_put(key, sharding(self.mesh, ())))
+        return (self._program.nested_init if _is_traced(key) else self._program.init)(key)
 
     @without_ambient_mesh()
     def step(self, state: State, batch: Any) -> tuple[State, dict[str, Any]]:

@@ -11,6 +11,7 @@ from spmdplan.graph.flatten import downstream, without_barriers
 from spmdplan.graph.linearity import flowing, is_linear_in, nonlinearity
 from spmdplan.graph.ops import Op, Segment, Tensor
 from spmdplan.layout.axes import BATCH
+from spmdplan.passes.jaxprs import is_rbg
 
 _SUMS = ("reduce_sum", "dot_general")
 _GRADIENT_SUMS = (*_SUMS, "conv_general_dilated", "scatter-add", "scatter_add")
@@ -80,7 +81,7 @@ def _check_entries(op: Op, name: str, entries: int) -> None:
         raise Coupling(f"{op.primitive} mixes the entries of {name}")
     if op.positional.intersection(labels):
         raise Coupling(f"{op.primitive} depends on the index along {name}")
-    if op.primitive == "random_bits" and labels and "rbg" in op.inputs[0].dtype:
+    if op.primitive == "random_bits" and labels and is_rbg(op.inputs[0].dtype):
         raise Coupling(f"rbg keys draw the random numbers of all of {name} from the first")
     # Rows may be merged with what follows them and parted again, but never be cut into groups of rows.
     if any(own == name and size % entries for t in op.outputs for own, size in zip(t.names, t.shape)):

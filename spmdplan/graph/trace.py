@@ -1,5 +1,6 @@
 """Traces an objective's loss and gradient on abstract shapes. Nothing is allocated or compiled."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -28,6 +29,7 @@ from spmdplan.model.tree import Weights, abstract_key
 from spmdplan.ops.declared import Attention
 from spmdplan.ops.names import names_in
 from spmdplan.ops.remat import checkpointed
+from spmdplan.passes.jaxprs import dtypes_in, is_rbg
 
 
 class Graph:
@@ -104,6 +106,13 @@ class Graph:
     def dropped_names(self) -> list[str]:
         """The places whose names lost to another name of the same dimension."""
         return self._classes.dropped
+
+    @cached_property
+    def layers_draw_with_rbg(self) -> bool:
+        """If so, they must not be run under a `vmap`, as stages and replicas are. Each row's own key is never rbg."""
+        ops = [op for layer in self.layers() for op in layer.ops] if not self.objective.is_staged else []
+        dtypes = (dtype for op in ops for dtype in (*(tensor.dtype for tensor in op.inputs), *dtypes_in(op.params)))
+        return any(map(is_rbg, dtypes))
 
     @cached_property
     def may_interleave(self) -> bool:
@@ -234,7 +243,9 @@ class Graph:
             return self._add(self._trace(name, layer, stack.layer_shapes, keys)[0])
 
         stacks = self.objective.stacks
-        names = (f"block of stack {at}" if len(stacks) > 1 else "block" for at in range(len(stacks)))
+        numbers = itertools.accumulate((bool(stack.blocks) for stack in stacks), initial=0)
+        names = [f"{'block of' if own.blocks else 'work before'} stack {at}" for own, at in zip(stacks, numbers)]
+        names = names if len(stacks) > 1 else ["block"]
         return list(map(trace, stacks, self._keys[1], names))
 
     def _trace_exit(self) -> Segment:

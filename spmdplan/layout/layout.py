@@ -43,7 +43,7 @@ class Layout:
     attention_kernels: frozenset[str]  # such as "cudnn"
     masks_documents: bool  # whether every attention keeps a row's documents apart
     narrow_dtypes: tuple[str, ...]  # the 16-bit floats in which the backward pass computes
-    groups_convolutions: bool  # whether the model has a grouped or depthwise one
+    groups_convolutions: bool  # whether the step has a grouped one: the model's own, or any in a pipeline
     has_linear_backward: bool  # as autodiff's is; a custom derivative may clip
     caveat: str | None  # why the microbatches may change the result
     redraws: bool  # whether the planner chose them, knowing that only their random draws differ

@@ -1,20 +1,23 @@
 """Random keys that depend on the step, the layer and the row, and never on the layout."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from spmdplan.passes.jaxprs import is_rbg
+
 
 def row_keys(key: jax.Array, rows: int) -> jax.Array:
-    if "rbg" in str(jax.random.key_impl(key)):  # under vmap, it would draw every row's numbers from the first key
+    if is_rbg(key.dtype):
         key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
     return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(rows))
 
 
 def microbatch_keys(key: jax.Array, count: int) -> jax.Array:
     """For a model that takes a single key. One microbatch takes the step's own."""
-    return key[None] if count == 1 else row_keys(key, count)
+    return key[None] if count == 1 else jax.lax.map(partial(jax.random.fold_in, key), jnp.arange(count))
 
 
 def fold_keys(keys: jax.Array | None, number: int | jax.Array) -> Any:

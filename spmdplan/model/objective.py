@@ -275,15 +275,14 @@ class Objective:
 
         Those are the loss and `SideResults`, with every array that it might change.
         """
-        if (key := self.trace_key(batch)) not in self._recordings:
+        if (key := tuple(x.shape for x in jax.tree.leaves(batch))) not in self._recordings:
             with use_mode(Recording()):
                 self._recordings[key] = self._trace(batch)
         return self._recordings[key]
 
-    def trace_key(self, batch: Any) -> Hashable:
-        """A trace holds the precision of its matmuls, which `verify` raises."""
-        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        return precision, *(x.shape for x in jax.tree.leaves(batch))
+    def forget_traces(self) -> None:
+        """A trace holds what the loss read from around it, and JAX's settings. So each program must make its own."""
+        self._recordings.clear()
 
     def _trace(self, batch: Any) -> tuple[Jaxpr, Any]:
         def run(arrays: Weights, batch: Any, key: jax.Array) -> tuple[Any, SideResults]:

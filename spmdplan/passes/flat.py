@@ -15,11 +15,13 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from spmdplan.errors import InputError
 from spmdplan.layout.rules import Shape
-from spmdplan.passes.jaxprs import Equation, Jaxpr, opened, scan_counts
+from spmdplan.passes.jaxprs import PLAIN_CALLS, Equation, Jaxpr, body_key, opened, scan_counts
 
-_CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "core_call": "call_jaxpr"}
-REMATS = ("remat2", "checkpoint")
+
+class Unsure(InputError):
+    """A program cannot be taken apart with certainty. It carries the reason, which a plan gives."""
 
 
 @dataclass(eq=False, slots=True)
@@ -144,8 +146,8 @@ class Flattener:
     def opened_results(self, equation: Equation, operands: list[Value], around: Jaxpr) -> list[Value] | None:
         """The equation's results, if it is not to be one node."""
         name = equation.primitive.name
-        if name in _CALLS:
-            return self.flatten(equation.params[_CALLS[name]], operands)
+        if name in PLAIN_CALLS:
+            return self.flatten(equation.params[body_key(equation)], operands)
         if name == "convert_element_type" and operands[0].dtype == equation.params["new_dtype"]:
             return operands  # only a weak type changes, which no primitive reads
         return None
@@ -165,6 +167,13 @@ class Flattener:
         assert value.node is not None
         self.nodes.append(value.node)
         return value
+
+
+def free_dimensions(product: Node) -> list[tuple[int, int]]:
+    """Of a `dot_general`: the operand and its dimension for each of the result's that follow the batched ones."""
+    contracted, batched = product.params["dimension_numbers"]
+    each = ((side, at) for side, value in enumerate(product.inputs) for at in range(len(value.shape)))
+    return [(side, at) for side, at in each if at not in (*contracted[side], *batched[side])]
 
 
 def nodes_for(wanted: Iterable[Value], is_given: Callable[[Value], bool] = lambda value: False) -> list[Node]:

@@ -9,7 +9,10 @@ from jax.extend.core import Var, jaxpr_as_fun
 Jaxpr = Any  # closed or not; from JAX 0.12 the two are one class
 Equation = Any
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+PLAIN_CALLS = ("jit", "pjit", "closed_call", "core_call")
+REMATS = ("remat2", "checkpoint")
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+_CALLS = {*PLAIN_CALLS, *REMATS, *CUSTOM_CALLS}
 _MAPS = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
     convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite
@@ -26,6 +29,11 @@ def body_key(equation: Equation) -> str | None:
     if equation.primitive.name not in (*_CALLS, "scan"):
         return None
     return "jaxpr" if "jaxpr" in equation.params else "call_jaxpr"
+
+
+def is_rbg(dtype: Any) -> bool:
+    """Whether it is that of a key which, under `vmap`, draws all its numbers from the first key."""
+    return "rbg" in str(dtype)
 
 
 def passed_through(program: Jaxpr) -> list[int | None]:
@@ -98,16 +106,19 @@ def scan_counts(scan: Equation) -> tuple[int, int]:
     return unsliced - carried, carried
 
 
-def programs_in(params: Mapping[str, Any]) -> Iterator[Jaxpr]:
-    """Those in an equation's parameters, at any depth."""
+def _equations_in(params: Mapping[str, Any]) -> Iterator[Equation]:
     for param in params.values():
         for inner in param if isinstance(param, tuple | list) else (param,):
-            if hasattr(inner, "eqns"):
-                yield inner
-                for equation in opened(inner).eqns:
-                    yield from programs_in(equation.params)
+            for equation in opened(inner).eqns if hasattr(inner, "eqns") else ():
+                yield equation
+                yield from _equations_in(equation.params)
 
 
-def holds(params: Mapping[str, Any], primitive: str) -> bool:
-    """Whether any program in an equation's parameters uses that primitive."""
-    return any(equation.primitive.name == primitive for inner in programs_in(params) for equation in opened(inner).eqns)
+def primitives_in(params: Mapping[str, Any]) -> set[str]:
+    """The names of those that the programs in an equation's parameters use, at any depth."""
+    return {equation.primitive.name for equation in _equations_in(params)}
+
+
+def dtypes_in(params: Mapping[str, Any]) -> set[Any]:
+    """Likewise, the dtypes of all that they make."""
+    return {var.aval.dtype for equation in _equations_in(params) for var in equation.outvars}

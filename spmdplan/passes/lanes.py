@@ -17,7 +17,7 @@ import numpy as np
 
 from spmdplan.passes.arrangement import Arrangement, Interleaving
 from spmdplan.passes.flat import SELECT, Flattener, Node, Value, applied
-from spmdplan.passes.jaxprs import ELEMENTWISE, Equation, Jaxpr, holds
+from spmdplan.passes.jaxprs import ELEMENTWISE, Equation, Jaxpr, dtypes_in, is_rbg, primitives_in
 from spmdplan.passes.likeness import Likeness
 
 Lanes = tuple[Value, ...]  # one value for each layer, in the model's order
@@ -25,6 +25,10 @@ Wanted = Value | Lanes
 _Steps = Generator[Wanted, Any, Any]  # yields what it needs, is sent that, and returns its own result
 
 _MIXED = "several layers"
+_HARMLESS = ELEMENTWISE | {
+    "broadcast_in_dim", "concatenate", "cond", "copy", "copy_p", "custom_jvp_call", "jit", "pjit",
+    "reduce_and", "reduce_max", "reduce_or", "reduce_sum", "reshape", "squeeze", "stack", "stop_gradient", "transpose",
+}  # fmt: skip
 
 
 @jax.tree_util.register_dataclass
@@ -45,10 +49,15 @@ def joined(x: Any) -> Any:
 
 
 class BranchlessFlattener(Flattener):
-    """A `cond` around a whole update would hide the lanes inside it, so both branches run and one is selected."""
+    """A `cond` around a whole update would hide the lanes inside it, so both branches run and one is selected.
+
+    That is done only where they are cheap, and can do no harm if they are not taken.
+    """
 
     def opened_results(self, equation: Equation, operands: list[Value], around: Jaxpr) -> list[Value] | None:
-        if equation.primitive.name != "cond" or equation.effects or holds(equation.params, "while"):
+        if equation.primitive.name == "sharding_constraint":  # to the user's own mesh
+            return operands
+        if equation.primitive.name != "cond" or not primitives_in(equation.params) <= _HARMLESS:
             return super().opened_results(equation, operands, around)
         branches = [self.flatten(branch, operands[1:]) for branch in equation.params["branches"]]
         return [self.added(applied(SELECT, [operands[0], *each], *each[0].kind)) for each in zip(*branches)]
@@ -67,7 +76,7 @@ class LaneRunner:
         order: Interleaving,
         whole: Callable[[jax.Array], jax.Array] = lambda x: x,
     ) -> None:
-        self._known, self._order, self._whole, self._likeness = dict(given), order, whole, Likeness()
+        self._known, self._order, self._whole, self._likeness = dict(given), order, whole, Likeness(derivatives=False)
         self._scalars: dict[Lanes, jax.Array] = {}
         self._started: set[Wanted] = set()
         self._lanes_of = self._guess_lanes(nodes, [lanes for lanes in given if isinstance(lanes, tuple)])
@@ -166,8 +175,10 @@ class LaneRunner:
             return []
         # Under vmap, an rbg key draws other numbers, and a callback may have no rule.
         first = nodes[0]
-        is_rbg = any("rbg" in str(value.dtype) for value in (*first.inputs, *first.outputs))
-        return [] if is_rbg or "callback" in first.name or holds(first.params, "pure_callback") else nodes
+        has_rbg = any(map(is_rbg, (*(value.dtype for value in first.inputs + first.outputs), *dtypes_in(first.params))))
+        return (
+            [] if has_rbg or any("callback" in name for name in (first.name, *primitives_in(first.params))) else nodes
+        )
 
     def _is_one_value(self, column: Lanes) -> bool:
         if any(value.constant is None for value in column):

@@ -13,17 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from spmdplan.passes.flat import REMATS, Node
-from spmdplan.passes.jaxprs import Jaxpr, opened
+from spmdplan.passes.flat import Node, Unsure
+from spmdplan.passes.jaxprs import CUSTOM_CALLS, REMATS, Jaxpr, opened
 
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 # A custom derivative's rules are new Python objects at each call, so they are compared by what they trace to.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
-_LABELLED = ("name", "jit", "pjit", *_CUSTOM)  # their `name` changes no value
+_LABELLED = ("name", "jit", "pjit", *CUSTOM_CALLS)  # their `name` changes no value
 
 
 class Likeness:
-    def __init__(self) -> None:
+    def __init__(self, derivatives: bool = True) -> None:
+        """Without `derivatives` it is for a program that is only run, in the trace in which it was made."""
+        self._derivatives = derivatives
         self._numbers: dict[Hashable, int] = {}
         self._of_node: dict[Node, int] = {}
         # By identity, each with the object itself, so that its id is not used again.
@@ -36,12 +37,14 @@ class Likeness:
     def of_node(self, node: Node) -> int:
         if node not in self._of_node:
             kinds = tuple([(value.shape, value.dtype) for value in (*node.inputs, *node.outputs)])
-            self._of_node[node] = self.number((self._operation(node, is_differentiated=True), kinds))
+            self._of_node[node] = self.number((self._operation(node, self._derivatives), kinds))
         return self._of_node[node]
 
     def of_array(self, array: Any) -> Hashable:
         """Its contents."""
         if isinstance(array, jax.core.Tracer):
+            if self._derivatives:  # That trace has ended, and the rule cannot be run in another.
+                raise Unsure("a custom derivative closes over a traced array")
             return id(array)
         if not np.shape(array) and not isinstance(array, jax.Array):
             return np.asarray(array).tobytes()
@@ -59,7 +62,9 @@ class Likeness:
         name = node.primitive.name
         skipped = {"name"} if name in _LABELLED else {"policy"} if name in REMATS else set()
         derivative = None
-        if name in _CUSTOM:  # The rule is the whole derivative. It may call its own function, so it is compared flat.
+        if (
+            name in CUSTOM_CALLS
+        ):  # The rule is the whole derivative. It may call its own function, so it is compared flat.
             skipped |= _RULES
             derivative = self._program(_derivative(node), False) if is_differentiated else None
             is_differentiated = False

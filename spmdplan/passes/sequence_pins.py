@@ -16,7 +16,7 @@ from spmdplan.layout.axes import BATCH, Axes
 from spmdplan.layout.layout import Layout
 from spmdplan.ops.modes import Sharded
 from spmdplan.ops.remat import WIDE_MATMUL
-from spmdplan.passes.flat import Flattener, Node, Value
+from spmdplan.passes.flat import Flattener, Node, Value, free_dimensions
 from spmdplan.passes.partial_sums import split_after
 
 
@@ -36,15 +36,15 @@ def with_sequence_pins(
         splits = {
             value: (at, axes) for value, spec in zip(inputs, specs) for at, axes in enumerate(spec) if "tp" in axes
         }
-        runner = _Runner(mode, layout.unnamed_sequences, dict(zip(inputs, leaves)), splits)
+        pinner = _Pinner(mode, layout.unnamed_sequences, dict(zip(inputs, leaves)), splits)
         for node in flattener.nodes:
-            runner.run(node)
-        return jax.tree.unflatten(jax.tree.structure(shapes), map(runner.read, results))
+            pinner.run(node)
+        return jax.tree.unflatten(jax.tree.structure(shapes), map(pinner.read, results))
 
     return pinned
 
 
-class _Runner:
+class _Pinner:
     def __init__(
         self, mode: Sharded, lengths: frozenset[int], arrays: dict[Value, Any], splits: dict[Value, tuple[int, Axes]]
     ) -> None:
@@ -70,12 +70,7 @@ class _Runner:
     def _product(self, node: Node, operands: list[Any], side: int) -> jax.Array:
         """`side` is the weight's."""
         (contracted, batched), x = node.params["dimension_numbers"], node.inputs[1 - side]
-        free = [
-            (of, at)
-            for of, value in enumerate(node.inputs)
-            for at in range(len(value.shape))
-            if at not in (*contracted[of], *batched[of])
-        ]
+        free = free_dimensions(node)
         along = [at for of, at in free if of != side and x.shape[at] in self._lengths]
         if not along or batched[0]:
             return node.run(*operands)[0]

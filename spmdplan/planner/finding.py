@@ -9,8 +9,8 @@ from spmdplan.layout.axes import ROW_AXES
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.rules import ways
 from spmdplan.model.found.objective import FoundObjective
-from spmdplan.model.found.program import Unsure
 from spmdplan.model.objective import Objective
+from spmdplan.passes.flat import Unsure
 from spmdplan.planner.cost.rules import RuleBook
 from spmdplan.planner.plan import Plan, layout_of, make_plan, report_of, trace
 
@@ -31,7 +31,7 @@ def plan_own_model(written: Objective, cluster: Cluster, pins: Pins) -> tuple[Ob
         return as_written(None)
     try:
         found = FoundObjective(written, cuts_fused=cluster.devices > 1 and pins.tp != 1)
-        is_plain = not found.stacks and all(bundle.is_plain for bundle in found.bundles)
+        is_plain = not (found.stacks or found.had_constraints) and all(bundle.is_plain for bundle in found.bundles)
         graph, doubt = None if is_plain else trace(found, cluster, pins), found.doubt
     except Exception as error:  # Whatever the model raises, it raises again as it is written.
         graph, doubt = None, _reason(error)
@@ -54,8 +54,11 @@ def plan_own_model(written: Objective, cluster: Cluster, pins: Pins) -> tuple[Ob
     except Exception as error:
         return as_written(_reason(error))
 
-    if _may_gain_as_written(found, graph, pins):
-        other = as_written("it is faster with its layers left as they are")
+    if _may_gain_as_written(found, graph, pins) or not (found.stacks or found.had_constraints or plan.fits):
+        try:
+            other = as_written(found.doubt or "it is faster with its layers left as they are")
+        except InputError:  # a pin needs the stack
+            return found, plan
         mine, theirs = report_of(plan), report_of(other[1])
         is_faster = theirs.step_seconds < _CLEARLY_FASTER * mine.step_seconds
         if theirs.fits and (not mine.fits or (is_faster and (theirs.mfu > _TOY_MFU or (pins.tp or 1) > 1))):
@@ -65,7 +68,7 @@ def plan_own_model(written: Objective, cluster: Cluster, pins: Pins) -> tuple[Ob
 
 def _may_gain_as_written(found: FoundObjective, graph: Graph, pins: Pins) -> bool:
     """A block of one matmul leaves tp nothing to split, where two such layers would split by column and then by row."""
-    if not found.stacks or (pins.pp or 1) > 1 or pins.remat not in (None, "none"):
+    if not found.stacks or found.had_constraints or (pins.pp or 1) > 1 or pins.remat not in (None, "none"):
         return False
     book = RuleBook(graph, pins.rules)
     return found.entry_share > _HEAVY_ENTRY or (pins.tp != 1 and book.in_block.isdisjoint(book.splittable))

@@ -42,7 +42,7 @@ def layout_for(pricer: Pricer, price: Price, pins: Pins) -> Layout:
         attention_kernels=frozenset(own.kernel for own in graph.attentions.values()),
         masks_documents=all(own.masks_documents for own in graph.attentions.values()),
         narrow_dtypes=graph.narrow_dtypes,
-        groups_convolutions=any(op.whole for op in graph.convolutions),
+        groups_convolutions=any(op.whole or strategy.pp > 1 for op in graph.convolutions),
         has_linear_backward=not any(map(nonlinearity, graph.segments)),
         block_reads=graph.block_reads,
         caveat=caveat,

@@ -82,6 +82,7 @@ class Step:
     def both_ways(self, masters: Weights, carried: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> Pass:
         """Moves the weights, cuts the batch, runs the ticks forward and backward, and adds up their results."""
         objective, layout, replicas = self._objective, self._layout, self._replicas
+        objective.forget_traces()
         # A gradient's magnitude matters to float16, and to a custom derivative that is not linear, as one that clips.
         magnitude_matters = layout.loss_scaling or not layout.has_linear_backward
         cotangent = Cotangent(

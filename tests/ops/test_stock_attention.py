@@ -165,7 +165,7 @@ def test_flax_reaches_it_through_attention_fn(model):
     x = jax.ShapeDtypeStruct((ROWS, LENGTH, 32), "bfloat16")
     plan = spmdplan.parallelize(*model(x), optax.sgd(0.1), x, **pinned("h100", tp=2, microbatches=2)).plan.to_dict()
     assert plan["kernels"] == ["cudnn attention"] and plan["rules"]["attention_heads"] == ["tp"]
-    assert [note[:22] for note in plan["notes"]] == ["no stack of layers was"]
+    assert [note[:22] for note in plan["notes"]] == ["the model is planned a"]
     job = spmdplan.parallelize(*model(x), optax.sgd(0.1), x, **pinned(tp=2))
     assert np.isfinite(job.step(job.init(jax.random.key(0)), jnp.ones(x.shape, x.dtype))[1]["loss"])
 

@@ -126,6 +126,28 @@ def test_a_stack_of_convolutions_runs_as_a_pipeline():
     assert spmdplan.parallelize(init, stages.loss, optax.sgd(1), stock.IMAGES["images"], stages=stages, **pins).verify()
 
 
+def test_convolutions_whose_window_does_not_slide_are_right_in_a_pipeline():
+    # Each is a weight's shape, the padding and the groups: 1 x 1, 1 x 1 by groups, over the whole image, and back.
+    kinds = [
+        ((1, 1, 3, 8), "SAME", 1),
+        ((1, 1, 4, 6), "SAME", 2),
+        ((8, 8, 6, 4), "VALID", 1),
+        ((8, 8, 4, 3), [(7, 7)] * 2, 1),
+    ]
+
+    def block(layer, x, batch, keys):
+        for weight, (_, padding, groups) in zip(layer, kinds):
+            x = jax.lax.conv_general_dilated(x, weight, (1, 1), padding, None, None, ("NHWC", "HWIO", "NHWC"), groups)
+        return jnp.tanh(x)
+
+    def init(key):
+        return [jax.random.normal(key, (2, *shape)) / np.prod(shape[:3]) ** 0.5 for shape, _, _ in kinds]
+
+    stages = spmdplan.Stages(lambda p: p, lambda p, x, keys: x, block, lambda p, y, x: jnp.square(y - x).mean())
+    pins = pinned(dp=2, pp=2)
+    assert spmdplan.parallelize(init, stages.loss, optax.sgd(1), stock.IMAGES["images"], stages=stages, **pins).verify()
+
+
 @pytest.mark.slow
 def test_a_users_family_trains_from_a_config_in_a_pipeline_as_on_one_device():
     model = {"family": "support.stock:Family"}

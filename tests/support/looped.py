@@ -17,7 +17,9 @@ X = np.random.default_rng(1).normal(size=(8, 6, 8)).astype("f4")
 
 
 def job_of(case, optimizer=None, **pins):
-    return spmdplan.parallelize(case.init, case.loss, optimizer or optax.sgd(1), case.batch, **pinned(**pins))
+    job = spmdplan.parallelize(case.init, case.loss, optimizer or optax.sgd(1), case.batch, **pinned(**pins))
+    assert "could not be taken apart" not in notes(job)  # which would hide a fault of the finder's own
+    return job
 
 
 def stacks(job):
@@ -216,6 +218,7 @@ class ResNet(linen.Module):
 def resnet():
     def loss(variables, batch, key):
         logits, updates = ResNet().apply(variables, batch["images"], mutable=["batch_stats"])
-        return cross_entropy(logits, batch["labels"]), updates
+        penalty = sum(jnp.square(x).sum() for x in jax.tree.leaves(variables["params"]) if x.ndim > 1)
+        return cross_entropy(logits, batch["labels"]) + 0.01 * penalty, updates
 
     return Case(lambda key: ResNet().init(key, IMAGES["images"]), loss, IMAGES)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from spmdplan.layout.rules import Shape
 from spmdplan.model.bundles import Bundle, counting
 from spmdplan.model.found.pieces import with_pieces
-from spmdplan.model.found.program import BATCH, WEIGHTS, Arguments, Part, Program, Unsure, flat_program
+from spmdplan.model.found.program import BATCH, WEIGHTS, Arguments, FlatLoss, WeightPart, flat_loss
 from spmdplan.model.found.repeats import Repeats, Run
 from spmdplan.model.found.rolling import Rolled
-from spmdplan.model.found.sections import Blocks, Parter, Section, Sections
+from spmdplan.model.found.sections import Blocks, Section, SectionFinder, Sections
 from spmdplan.passes.arrangement import Arrangement
-from spmdplan.passes.flat import Node
+from spmdplan.passes.flat import Node, Unsure
 from spmdplan.passes.jaxprs import ELEMENTWISE, Jaxpr
 from spmdplan.passes.likeness import Likeness
 
@@ -32,7 +32,7 @@ class Traced(NamedTuple):
 
 @dataclass(frozen=True)
 class Found:
-    program: Program
+    program: FlatLoss
     sections: Sections
     bundles: tuple[Bundle, ...]  # of all the weights, in the model's order
     stack_bundles: tuple[tuple[Bundle, ...], ...]  # of each stack
@@ -40,14 +40,14 @@ class Found:
     doubt: str | None  # why there is no stack, if there is none
 
     @property
-    def outline(self) -> Hashable:
+    def outline(self) -> object:
         """All that must be the same at another size of the batch, for the step to use both."""
         path_of = {value: path for path, value in self.program.arguments.arrays.items()}
         rolled = [stack.rolled for stack in self.sections.stacks if stack.rolled]
         stacks = [
             (own.layers, len(own.keys), [list(map(path_of.get, r)) for r in own.fixed.values()]) for own in rolled
         ]
-        return self.stack_bundles, self.bundles, repr(stacks), tuple((len(s), d) for s, d in self.sections.slots)
+        return self.stack_bundles, self.bundles, stacks, tuple((len(s), d) for s, d in self.sections.slots)
 
 
 class _Candidate(NamedTuple):
@@ -55,7 +55,12 @@ class _Candidate(NamedTuple):
     blocks: Blocks
     rolled: Rolled
     work: float
-    is_scanned: bool  # whether the user has stacked its weights
+    bundles: tuple[Bundle, ...]
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether the user has stacked its weights."""
+        return not all(bundle.is_looped for bundle in self.bundles)
 
 
 def find(traced: Traced, kind_of: Callable[[str], Hashable], cuts_fused: bool) -> Found:
@@ -86,12 +91,17 @@ class _Finder:
         self._shapes = {path: x.shape for path, x in traced.arguments.arrays.items() if x.sources == WEIGHTS}
 
     def without_stacks(self) -> Found:
-        program = self._program(False, set(self._shapes))
+        program, doubt = self._program(False, set(self._shapes)), next(iter(self._doubts), _NOTHING_REPEATS)
+        if program.rematted:  # with no stack, the planner has no remat to put in its place
+            raise Unsure(doubt)
+        likeness = Likeness()
+        for node in program.nodes:
+            likeness.of_node(node)  # which refuses a derivative that cannot be run again
         read = [value for node in program.nodes for value in node.inputs if value in program.parts]
         sections = Sections(
             Section(), [], Section(weights=read + [v for v in program.results if v in program.parts]), []
         )
-        return self._found(program, sections, 0, next(iter(self._doubts), _NOTHING_REPEATS))
+        return self._found(program, sections, 0, doubt)
 
     def with_stacks(self, by_index: bool) -> Found | None:
         kept_whole: set[str] = set()
@@ -100,34 +110,40 @@ class _Finder:
             if by_index and not program.sliced:
                 return None
             likeness = Likeness()
-            repeats, parter = Repeats(program, likeness, self._kind_of), Parter(program, likeness)
-            runs = sorted(self._runs(program, repeats, parter, 0, len(repeats.nodes)), key=lambda own: -own.work)
+            repeats, section_finder = Repeats(program, likeness, self._kind_of), SectionFinder(program, likeness)
+            runs = sorted(
+                self._runs(program, repeats, section_finder, 0, len(repeats.nodes)), key=lambda own: -own.work
+            )
             runs = [own for own in runs if own.is_scanned or own.work >= _LEAST_SHARE * runs[0].work][:_MOST_RUNS]
-            stacked = {program.parts[role[0]].path for own in runs for role in own.rolled.weights.values()}
-            if not program.sliced - stacked:
+            stacked = {path for own in runs for bundle in own.bundles for path in bundle.paths}
+            # Outside the stacks, a loop or a checkpoint stays as the user wrote it.
+            outside = program.sliced.union(*filter(stacked.isdisjoint, program.rematted)) - stacked
+            if not runs or outside <= kept_whole:
                 break
-            kept_whole |= program.sliced - stacked  # and those loops are not written out
+            kept_whole |= outside
 
-        for chosen in (runs, runs[:1])[: len(runs)]:
-            chosen = sorted(chosen, key=lambda own: own.run)
+        for count in dict.fromkeys([len(runs), 1] if runs else []):  # all of them, or else the largest alone
+            chosen = sorted(runs[:count], key=lambda own: own.run)
             try:
-                sections = parter.sections([(own.blocks, own.rolled) for own in chosen])
+                sections = section_finder.sections([(own.blocks, own.rolled) for own in chosen])
                 share = _work(repeats.nodes[: chosen[0].run.start]) / (_work(repeats.nodes) or 1)
                 return self._found(program, sections, share, None)
             except Unsure as doubt:
                 self._doubts.insert(0, str(doubt))
         return None
 
-    def _program(self, by_index: bool, kept_whole: set[str]) -> Program:
-        program = flat_program(*self._traced, by_index, kept_whole)
+    def _program(self, by_index: bool, kept_whole: set[str]) -> FlatLoss:
+        program = flat_loss(*self._traced, by_index, kept_whole)
         return with_pieces(program) if self._cuts_fused else program
 
-    def _runs(self, program: Program, repeats: Repeats, parter: Parter, start: int, stop: int) -> Iterator[_Candidate]:
+    def _runs(
+        self, program: FlatLoss, repeats: Repeats, section_finder: SectionFinder, start: int, stop: int
+    ) -> Iterator[_Candidate]:
         """The best run in a span, and then those on either side of it."""
         for run in repeats.proposals(start, stop):
             blocks = repeats.blocks(run)
             try:
-                rolled = parter.rolled(blocks)
+                rolled = section_finder.rolled(blocks)
                 bundles = self._stack_bundles(program, rolled)
                 if not bundles:
                     raise Unsure("the layers that are alike have no weights of their own")
@@ -136,19 +152,18 @@ class _Finder:
                 continue
             if not rolled.is_chain:  # such as the projections of a query, a key and a value
                 continue
-            is_scanned = not all(bundle.is_looped for bundle in bundles)
-            yield _Candidate(run, blocks, rolled, run.repeats * _work(blocks[0]), is_scanned)
-            yield from self._runs(program, repeats, parter, start, run.start)
-            yield from self._runs(program, repeats, parter, run.stop, stop)
+            yield _Candidate(run, blocks, rolled, run.repeats * _work(blocks[0]), bundles)
+            yield from self._runs(program, repeats, section_finder, start, run.start)
+            yield from self._runs(program, repeats, section_finder, run.stop, stop)
             return
 
-    def _stack_bundles(self, program: Program, rolled: Rolled) -> tuple[Bundle, ...]:
+    def _stack_bundles(self, program: FlatLoss, rolled: Rolled) -> tuple[Bundle, ...]:
         roles = ([program.parts[value] for value in role] for role in rolled.weights.values())
         bundles = tuple(dict.fromkeys(map(self._stack_bundle, roles)))
         _by_path(bundles)
         return bundles
 
-    def _stack_bundle(self, role: Sequence[Part]) -> Bundle:
+    def _stack_bundle(self, role: Sequence[WeightPart]) -> Bundle:
         first = role[0]
         shape, cut = self._shapes[first.path], first.piece[0] if first.piece else None
         if len({(self._kind_of(part.path), part.piece) for part in role}) > 1:
@@ -160,16 +175,13 @@ class _Finder:
             raise Unsure(f"the layers do not take the slices of {first.path} one each, in order")
         return Bundle((first.path,), Arrangement(shape, at, cut))
 
-    def _found(self, program: Program, sections: Sections, entry_share: float, doubt: str | None) -> Found:
+    def _found(self, program: FlatLoss, sections: Sections, entry_share: float, doubt: str | None) -> Found:
         by_stack = tuple(self._stack_bundles(program, stack.rolled) for stack in sections.stacks if stack.rolled)
         bundles = _by_path([bundle for own in by_stack for bundle in own])
         unstacked = {}
         for part in (program.parts[value] for value in (*sections.entry.weights, *sections.exit.weights)):
             if part.path in bundles or part.layer:
-                raise Unsure(
-                    f"{part.path} is read outside its layer too; if that is for a penalty on the weights, "
-                    "use the optimizer's weight decay"
-                )
+                raise Unsure(f"{part.path} is read outside its layer too")
             unstacked[part.path] = part.piece[0] if part.piece else None
         every = (
             bundles.get(path) or Bundle((path,), Arrangement(shape, cut=unstacked.get(path)))

@@ -10,16 +10,17 @@ import jax
 from spmdplan.layout.axes import LAYERS
 from spmdplan.layout.rules import Names
 from spmdplan.model.bundles import Bundle
+from spmdplan.model.found.bundled_run import bundled_initial
 from spmdplan.model.found.finder import Traced, find
-from spmdplan.model.found.optimizer import BundledOptimizer, StateShape, bundled_initial
-from spmdplan.model.found.program import BATCH, FIXED, RANDOM, REAL_BATCH, STATE, WEIGHTS, Arguments, Unsure
-from spmdplan.model.found.running import FoundKeying, FoundStack, Runner
+from spmdplan.model.found.optimizer import BundledOptimizer, StateShape
+from spmdplan.model.found.program import BATCH, FIXED, RANDOM, REAL_BATCH, STATE, WEIGHTS, Arguments
+from spmdplan.model.found.running import FoundKeying, FoundStack, SectionRunner
 from spmdplan.model.keys import Given, Keying
 from spmdplan.model.objective import Objective, SideResults
 from spmdplan.model.parts import Stream
 from spmdplan.model.tree import Weights, abstract_key
 from spmdplan.passes.arrangement import Interleaving
-from spmdplan.passes.flat import Value
+from spmdplan.passes.flat import Unsure, Value
 
 
 class FoundObjective(Objective):
@@ -33,10 +34,13 @@ class FoundObjective(Objective):
     def __init__(self, written: Objective, cuts_fused: bool) -> None:
         vars(self).update(vars(written))
         self._written, self._cuts_fused, self._state = written, cuts_fused, StateShape(written)
-        self._runners: dict[Hashable, tuple[Runner, Any]] = {}
+        self._runners: dict[Hashable, tuple[SectionRunner, Any]] = {}
         self._is_one_part, self._outline = False, None
         found = self._runner(written.batch).found
         self._outline, self.entry_share, self.doubt = found.outline, found.entry_share, found.doubt
+
+        self.had_constraints = found.program.had_constraints
+        self._aux_shapes = written.recording(written.batch)[1][1].aux
 
         self.bundles = found.bundles
         self.shapes, self.names, trained = {}, {}, dict[str, bool]()
@@ -100,7 +104,11 @@ class FoundObjective(Objective):
         return self._written.whole(self.given(weights), carried, batch, key)
 
     def exit_aux_shapes(self) -> Any:
-        return self._written.recording(self.batch)[1][1].aux
+        return self._aux_shapes
+
+    def forget_traces(self) -> None:
+        super().forget_traces()
+        self._runners.clear()
 
     def as_one_part(self) -> Objective:
         other = copy.copy(self)
@@ -114,13 +122,13 @@ class FoundObjective(Objective):
     def _held_still(self, weights: Weights) -> Weights:
         return weights | {name: jax.lax.stop_gradient(weights[name]) for name in self.frozen if name in weights}
 
-    def _runner(self, batch: Any) -> Runner:
+    def _runner(self, batch: Any) -> SectionRunner:
         return self._traced(batch)[0]
 
-    def _traced(self, batch: Any) -> tuple[Runner, Any]:
+    def _traced(self, batch: Any) -> tuple[SectionRunner, Any]:
         """The parts for a batch of these shapes, and the structure of the loss's results."""
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
-        key = self._written.trace_key(shapes)
+        key = tuple(x.shape for x in jax.tree.leaves(shapes))
         if key not in self._runners:
             jaxpr, results = self._written.recording(shapes)
             leaves, structure = jax.tree.flatten(results)
@@ -128,11 +136,11 @@ class FoundObjective(Objective):
             wanted, structure = jax.tree.flatten((loss, (aux, {path: arrays[path] for path in self.updated})))
             found = find(Traced(jaxpr, self._arguments(shapes), wanted), self._kind_of, self._cuts_fused)
             if self._outline not in (None, found.outline):
-                raise Unsure("the layers are not the same on a part of the batch")
+                raise Unsure("traced again, as it is for a part of the batch, the loss has other layers")
             updated = jax.tree.unflatten(structure, found.program.results)[1][1]
             if odd := [path for path in self.counters if updated[path].sources & ~(RANDOM | FIXED)]:
                 raise Unsure(f"{odd[0]} depends on the data")
-            self._runners[key] = Runner(found, updated, self.counters), structure
+            self._runners[key] = SectionRunner(found, updated, self.counters), structure
         return self._runners[key]
 
     def _arguments(self, batch: Any) -> Arguments:

@@ -4,20 +4,18 @@ It is traced on the user's own tree, so it sees the paths, shapes and layers tha
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from spmdplan.model.bundles import Bundle
+from spmdplan.model.found.bundled_run import BundledRun
 from spmdplan.model.objective import Objective, takes_extra_arguments
 from spmdplan.model.tree import Weights
 from spmdplan.passes.arrangement import Interleaving
 from spmdplan.passes.flat import Value
-from spmdplan.passes.lanes import BranchlessFlattener, LaneRunner, Pieces, Wanted, joined, pieces_of
 
 
 class BundledState(NamedTuple):
@@ -67,8 +65,8 @@ class BundledOptimizer:
     def stored_names(self) -> list[tuple[str, ...]]:
         """For each leaf of the state, the names of the user's leaves that it holds."""
         names = self._state.names
-        tree = self._state_of(lambda _, at: "\0".join(names[index] for index in at), names.__getitem__)
-        return [tuple(own.split("\0")) for own in jax.tree.leaves(tree)]
+        tree = self._state_of(lambda _, at: tuple(names[index] for index in at), lambda index: (names[index],))
+        return jax.tree.leaves(tree, is_leaf=lambda node: type(node) is tuple)
 
     def _state_of(self, moment: Callable[[str, list[int]], Any], other: Callable[[int], Any]) -> BundledState:
         moments = [
@@ -82,7 +80,7 @@ class BundledOptimizer:
         written, shapes = self._written, self._written.tree({})
 
         def init(weights: Weights) -> BundledState:
-            run = _Run(written.optimizer.init, (shapes,), order)
+            run = BundledRun(written.optimizer.init, (shapes,), order)
             run.give(self._by_path(run.inputs), weights, self._bundles)
             return self._taken(run.started(whole), run.results)
 
@@ -100,7 +98,7 @@ class BundledOptimizer:
                 updates, state = written.optimizer.update(gradients, state, weights, **extra)
                 return list(written.flat(updates).values()), state
 
-            run, count = _Run(users, (shapes, shapes, self._state.tree), order), len(written.trained)
+            run, count = BundledRun(users, (shapes, shapes, self._state.tree), order), len(written.trained)
             run.give(self._by_path(run.inputs), gradients, self._bundles)
             run.give(self._by_path(run.inputs[count:]), weights, self._bundles)
             for slot, moments in zip(self._slots, state.moments):
@@ -114,59 +112,10 @@ class BundledOptimizer:
     def _by_path(self, values: Sequence[Value]) -> dict[str, Value]:
         return dict(zip(self._written.trained, values))
 
-    def _taken(self, run: "_Run", leaves: Sequence[Value]) -> BundledState:
+    def _taken(self, run: BundledRun, leaves: Sequence[Value]) -> BundledState:
         moments = [run.take(_picked(slot, leaves), list(slot)) for slot in self._slots]
         return BundledState(moments, [run.single(leaves[index]) for index in self._state.others])
 
 
 def _picked(slot: Mapping[Bundle, Mapping[str, int]], leaves: Sequence[Value]) -> dict[str, Value]:
     return {path: leaves[index] for places in slot.values() for path, index in places.items()}
-
-
-def bundled_initial(written: Objective, bundles: Sequence[Bundle], key: jax.Array) -> tuple[Weights, Weights]:
-    """The values of the user's `init`, with the layers that it makes alike made all at once."""
-    run = _Run(lambda key: [own[path] for own in written.initial(key) for path in own], (key,), Interleaving())
-    run.given[run.inputs[0]] = key
-    values = dict(zip((*written.shapes, *written.carried), run.started(lambda x: x).results))
-    return run.take(values, bundles), {path: run.single(values[path]) for path in written.carried}
-
-
-class _Run:
-    """A function of the user's arrays, traced, and then run on bundles."""
-
-    def __init__(self, function: Callable[..., Any], shapes: tuple[Any, ...], order: Interleaving) -> None:
-        jaxpr, flattener = jax.make_jaxpr(function)(*shapes), BranchlessFlattener()
-        self.inputs = [Value(x.shape, x.dtype) for x in jax.tree.leaves(shapes)]
-        self.results = flattener.flatten(jaxpr, self.inputs)
-        self.given: dict[Wanted, Any] = {}
-        self._nodes, self._order = flattener.nodes, order
-
-    def give(self, values: Mapping[str, Value], held: Weights, bundles: Sequence[Bundle]) -> None:
-        for bundle, wanted in self._wanted(values, bundles):
-            pieces, arrangement = [held[name] for name in bundle.names], replace(bundle.arrangement, order=self._order)
-            self.given[wanted] = pieces[0] if arrangement.is_plain else Pieces(pieces, arrangement)
-
-    def started(self, whole: Callable[[jax.Array], jax.Array]) -> "_Run":
-        self._runner = LaneRunner(self._nodes, self.given, self._order, whole)
-        for node in self._nodes:
-            if node.equation and node.equation.effects:
-                self._runner.run(node)
-        return self
-
-    def take(self, values: Mapping[str, Value], bundles: Sequence[Bundle]) -> Weights:
-        held = {}
-        for bundle, wanted in self._wanted(values, bundles):
-            made, dtype = self._runner.get(wanted), values[bundle.paths[0]].dtype
-            pieces = pieces_of(made, replace(bundle.arrangement, order=self._order))
-            for name, piece in zip(bundle.names, pieces, strict=True):
-                piece = jnp.asarray(piece, dtype)
-                held[name] = self._order.emptied(piece, bundle.layers) if bundle.layers else piece
-        return held
-
-    def single(self, value: Value) -> jax.Array:
-        return jnp.asarray(joined(self._runner.get(value)), value.dtype)
-
-    def _wanted(self, values: Mapping[str, Value], bundles: Sequence[Bundle]) -> Iterator[tuple[Bundle, Wanted]]:
-        for bundle in bundles:
-            lanes = tuple(values[path] for path in bundle.paths)
-            yield bundle, lanes if bundle.is_looped else lanes[0]

@@ -12,9 +12,9 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from spmdplan.layout.rules import Shape
-from spmdplan.model.found.program import WEIGHTS, Part, Program, is_active
+from spmdplan.model.found.program import WEIGHTS, FlatLoss, WeightPart, is_active
 from spmdplan.passes.arrangement import Cut
-from spmdplan.passes.flat import Function, Node, Value, nodes_for
+from spmdplan.passes.flat import Function, Node, Value, free_dimensions, nodes_for
 from spmdplan.passes.jaxprs import ELEMENTWISE
 
 _KEEPS_ENTRIES = ELEMENTWISE | {"stop_gradient", "copy", "copy_p", "name"}
@@ -25,7 +25,7 @@ class _NotFused(Exception):
     pass
 
 
-def with_pieces(program: Program) -> Program:
+def with_pieces(program: FlatLoss) -> FlatLoss:
     """It changes the inputs of the program's nodes in place."""
     readers: dict[Value, list[Node | None]] = defaultdict(list)
     for node in program.nodes:
@@ -87,9 +87,9 @@ def _cut_by(value: Value, readers: Sequence[Node | None]) -> tuple[Cut, dict[Val
 class _Cutter:
     """Follows a cut back to the weights. Nothing else may read what lies on the way, or it would be made twice."""
 
-    def __init__(self, program: Program, readers: dict[Value, list[Node | None]]) -> None:
+    def __init__(self, program: FlatLoss, readers: dict[Value, list[Node | None]]) -> None:
         self._program, self._readers = program, readers
-        self.parts: dict[Value, Part] = {}
+        self.parts: dict[Value, WeightPart] = {}
         self.added: dict[Node, list[Node]] = defaultdict(list)  # the new nodes that go after each old one
         self.has_product = False
 
@@ -133,13 +133,8 @@ class _Cutter:
         if node.name == "reshape" and params["dimensions"] is None:
             return [_before_reshape(node.inputs[0].shape, shape, cut)]
         if node.name == "dot_general":
-            contracted, batched = params["dimension_numbers"]
-            free = [
-                (side, index)
-                for side, value in enumerate(node.inputs)
-                for index in range(len(value.shape))
-                if index not in (*contracted[side], *batched[side])
-            ]
+            _, batched = params["dimension_numbers"]
+            free = free_dimensions(node)
             side, index = free[at - len(batched[0])] if at >= len(batched[0]) else (0, -1)
             outer = [own for of, own in free if of == side and node.inputs[side].shape[own] > 1]
             # A cut of an inner dimension, as the rotary embedding makes, leaves the heads free as it is.

@@ -1,9 +1,11 @@
 """A user's loss as a flat program, in which each layer's weights are values of their own."""
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +13,8 @@ import numpy as np
 
 from spmdplan.ops.fused import RECORDED
 from spmdplan.passes.arrangement import Cut
-from spmdplan.passes.flat import REMATS, Flattener, Node, Value, constant, nodes_for, taken
-from spmdplan.passes.jaxprs import Equation, Jaxpr, holds, scan_counts
+from spmdplan.passes.flat import Flattener, Node, Unsure, Value, constant, nodes_for, taken
+from spmdplan.passes.jaxprs import REMATS, Equation, Jaxpr, primitives_in, scan_counts
 
 # What a value is made from.
 WEIGHTS = 1
@@ -32,11 +34,7 @@ _COUNTING: dict[str, Callable[..., Any]] = {
 }
 
 
-class Unsure(Exception):
-    """The blocks cannot be found with certainty. It carries the reason, which the plan gives."""
-
-
-class Part(NamedTuple):
+class WeightPart(NamedTuple):
     """A weight of the user's, or some of one."""
 
     path: str
@@ -53,12 +51,27 @@ class Arguments(NamedTuple):
 
 
 @dataclass
-class Program:
+class FlatLoss:
     arguments: Arguments
     nodes: list[Node]  # those that the results need, in order
     results: list[Value]
-    parts: dict[Value, Part]
+    parts: dict[Value, WeightPart]
     sliced: set[str]  # the paths that are read, and were taken for stacks of layers
+    rematted: list[set[str]]  # for each `checkpoint` that was taken off, the paths of the weights inside it
+    had_constraints: bool  # whether the user's own sharding constraints were taken out
+
+    @cached_property
+    def penalties(self) -> dict[Value, list[Value]]:
+        """For each weight, the scalars that are made from it alone, as the terms of an L2 penalty are."""
+        weight_of, found = {value: value for value in self.parts}, dict[Value, list[Value]]()
+        for node in self.nodes:
+            if node.sources == WEIGHTS and len(own := {weight_of.get(v) for v in node.inputs if v.sources}) == 1:
+                for weight, value in itertools.product(filter(None, own), node.outputs):
+                    if value.shape:
+                        weight_of[value] = weight
+                    elif value.is_real:
+                        found.setdefault(weight, []).append(value)
+        return found
 
 
 def is_active(value: Value | Node) -> bool:
@@ -67,10 +80,11 @@ def is_active(value: Value | Node) -> bool:
     return bool(sources & BATCH and sources & (WEIGHTS | REAL_BATCH) and not sources & STATE)
 
 
-def flat_program(
+def flat_loss(
     jaxpr: Jaxpr, arguments: Arguments, wanted: Collection[int], by_index: bool, kept_whole: Collection[str]
-) -> Program:
-    """Each scan over weights is written out, so that it looks like a Python loop, unless a weight is `kept_whole`.
+) -> FlatLoss:
+    """Each scan over weights is written out, so that it looks like a Python loop, and each `checkpoint` round weights
+    is taken off, since the planner chooses what a layer recomputes. Neither is done for weights that are `kept_whole`.
 
     With `by_index`, `stack[i]` in any kind of loop is taken as one layer's weight too. `wanted` picks the results.
     """
@@ -82,11 +96,11 @@ def flat_program(
     results = [every[index] for index in wanted]
     needed = set(nodes_for(results))
     nodes = [node for node in flattener.nodes if node in needed]
-    if node := next((node for node in nodes if node.params and holds(node.params, RECORDED.name)), None):
+    if node := next((node for node in nodes if node.params and RECORDED.name in primitives_in(node.params)), None):
         raise Unsure(f"a layer of spmdplan.nn is called inside a {node.name}")
     read = (value for values in (results, *(node.inputs for node in nodes)) for value in values)
     sliced = flattener.sliced.intersection(flattener.parts[value].path for value in read if value in flattener.parts)
-    return Program(arguments, nodes, results, flattener.parts, sliced)
+    return FlatLoss(arguments, nodes, results, flattener.parts, sliced, flattener.rematted, flattener.has_constraints)
 
 
 def _number(value: Value) -> int | None:
@@ -99,20 +113,28 @@ def _number(value: Value) -> int | None:
 class _LayerFlattener(Flattener):
     def __init__(self, arrays: Mapping[str, Value], by_index: bool, kept_whole: Collection[str]) -> None:
         super().__init__()
-        self.parts = {value: Part(path) for path, value in arrays.items() if value.sources == WEIGHTS}
+        self.parts = {value: WeightPart(path) for path, value in arrays.items() if value.sources == WEIGHTS}
+        self.has_constraints = False
         self.sliced: set[str] = set()
+        self.rematted: list[set[str]] = []
         self._by_index, self._kept_whole = by_index, kept_whole
         self._layers: dict[tuple[Value, int, int], Value] = {}
         self._readers: dict[int, tuple[Any, Counter[int]]] = {}
 
     def opened_results(self, equation: Equation, operands: list[Value], around: Jaxpr) -> list[Value] | None:
         name, params = equation.primitive.name, equation.params
-        if name in REMATS and (self._has_own_weight(equation, operands, around) or holds(params, RECORDED.name)):
-            return self.flatten(params["jaxpr"], operands)  # the planner chooses what a layer recomputes
+        if name == "sharding_constraint":  # It is to the user's own mesh, and the plan takes its place.
+            self.has_constraints = True
+            return operands
+        if name in REMATS:
+            paths = self._paths_in(operands) if self._has_own_weight(equation, operands, around) else set()
+            if paths.difference(self._kept_whole) or RECORDED.name in primitives_in(params):
+                self.rematted.append(paths)
+                return self.flatten(params["jaxpr"], operands)
         if name == "scan" and 1 < params["length"] <= _MOST_ROUNDS:
             fixed, carried = scan_counts(equation)
             stacks = [value for value in operands[fixed + carried :] if value.sources == WEIGHTS]
-            if self._by_index and not stacks and holds(params, "dynamic_slice"):
+            if self._by_index and not stacks and "dynamic_slice" in primitives_in(params):
                 stacks = [v for v in operands[:fixed] if v.sources == WEIGHTS and v.shape[:1] == (params["length"],)]
             if stacks and all(parts := list(map(self._stack_of, stacks))):
                 self.sliced.update(part.path for part in parts if part)
@@ -136,7 +158,12 @@ class _LayerFlattener(Flattener):
             value.sources == WEIGHTS and readers[id(atom)] == 1 for atom, value in zip(equation.invars, operands)
         )
 
-    def _stack_of(self, value: Value) -> Part | None:
+    def _paths_in(self, operands: list[Value]) -> set[str]:
+        weights = [value for value in operands if value.sources == WEIGHTS]
+        weights += [value for node in nodes_for(weights) for value in node.inputs]
+        return {self.parts[value].path for value in weights if value in self.parts}
+
+    def _stack_of(self, value: Value) -> WeightPart | None:
         """The user's array that this is, but for casts and transposes, if it may be taken apart by layer."""
         while value.node and value.node.name in _KEEPS_LAYERS:
             value = value.node.inputs[0]
@@ -167,7 +194,7 @@ class _LayerFlattener(Flattener):
             shape = (*stack.shape[:dimension], *stack.shape[dimension + 1 :])
             if node is None:
                 layer = Value(shape, stack.dtype, sources=WEIGHTS)
-                self.parts[layer] = Part(self.parts[stack].path, (dimension, index))
+                self.parts[layer] = WeightPart(self.parts[stack].path, (dimension, index))
                 self.sliced.add(self.parts[stack].path)
             elif node.name == "transpose":
                 before = node.params["permutation"][dimension]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmdplan.model.found.program import FIXED, RANDOM, WEIGHTS, Part, Program, is_active
+from spmdplan.model.found.program import FIXED, RANDOM, WEIGHTS, FlatLoss, WeightPart, is_active
 from spmdplan.passes.flat import Node, Value
 from spmdplan.passes.likeness import Likeness
 
@@ -44,7 +44,7 @@ def may_be_tabled(value: Value) -> bool:
 
 
 class Repeats:
-    def __init__(self, program: Program, likeness: Likeness, kind_of: Callable[[str], Hashable]) -> None:
+    def __init__(self, program: FlatLoss, likeness: Likeness, kind_of: Callable[[str], Hashable]) -> None:
         """`kind_of` gives, for a weight's path, all that two weights must share to lie in one stack."""
         self.nodes = [node for node in program.nodes if is_active(node)]
         self._program, self._likeness, self._kind_of = program, likeness, kind_of
@@ -137,7 +137,7 @@ class Repeats:
             self._forms[value] = self._likeness.number((value.kind, own))
         return self._forms[value]
 
-    def _weight_form(self, part: Part) -> Hashable:
+    def _weight_form(self, part: WeightPart) -> Hashable:
         return self._kind_of(part.path), part.layer and part.path, part.piece
 
     def _crossing_bytes(self) -> np.ndarray:

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from spmdplan.model.found.program import BATCH, FIXED, STATE, WEIGHTS, Program, Unsure
+from spmdplan.model.found.program import BATCH, FIXED, STATE, WEIGHTS, FlatLoss
 from spmdplan.model.found.repeats import is_drawn_key, may_be_tabled
-from spmdplan.passes.flat import Node, Value, constant, nodes_for, stacked, taken
+from spmdplan.passes.flat import Node, Unsure, Value, constant, nodes_for, stacked, taken
 from spmdplan.passes.likeness import Likeness
 
 Role = tuple[Value, ...]
@@ -43,7 +43,7 @@ class Rolled:
 
 
 def roll(
-    blocks: Sequence[Sequence[Node]], program: Program, likeness: Likeness, travels: Callable[[Value], bool]
+    blocks: Sequence[Sequence[Node]], program: FlatLoss, likeness: Likeness, travels: Callable[[Value], bool]
 ) -> Rolled:
     """`travels` says whether a value that all the blocks read comes in the stream, or else is made again in each."""
     return _Roller(blocks, program, likeness, travels).rolled
@@ -51,7 +51,7 @@ def roll(
 
 class _Roller:
     def __init__(
-        self, blocks: Sequence[Sequence[Node]], program: Program, likeness: Likeness, travels: Callable[[Value], bool]
+        self, blocks: Sequence[Sequence[Node]], program: FlatLoss, likeness: Likeness, travels: Callable[[Value], bool]
     ) -> None:
         self.rolled = Rolled(len(blocks))
         self._program, self._likeness, self._travels = program, likeness, travels
@@ -62,6 +62,9 @@ class _Roller:
         for nodes in columns:
             self._roll_nodes(nodes)
             self.rolled.made.update((role, self._known[role]) for role in zip(*(node.outputs for node in nodes)))
+        for weights in list(self.rolled.weights.values()):  # Only a layer has its weights, so it makes their penalty.
+            for role in zip(*(program.penalties.get(weight, ()) for weight in weights)):
+                self.rolled.made[role] = self._value(role)
 
     def _roll_nodes(self, nodes: Sequence[Node]) -> None:
         if len(set(map(self._likeness.of_node, nodes))) > 1:

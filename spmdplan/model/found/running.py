@@ -27,7 +27,7 @@ class Draws(NamedTuple):
     layer_keys: list[list[jax.Array]]  # for each stack and each of its draws, the key of every layer
 
 
-class Runner:
+class SectionRunner:
     """For one size of the batch. `updated` has the program's result for each carried array that the loss changes."""
 
     def __init__(self, found: Found, updated: Mapping[str, Value], counters: Sequence[str]) -> None:
@@ -98,7 +98,7 @@ class Runner:
 class FoundKeying(Keying):
     """Each part draws from the very keys that the user's code derives for it."""
 
-    def __init__(self, runner: Runner, carried: Weights, counters: Sequence[str]) -> None:
+    def __init__(self, runner: SectionRunner, carried: Weights, counters: Sequence[str]) -> None:
         self._runner, self._fixed = runner, runner.fixed_arrays(carried)
         self._counters = {path: carried[path] for path in counters}
         self._tables = [

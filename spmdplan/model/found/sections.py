@@ -6,14 +6,14 @@ stack of one layer, a *bridge*. Whatever needs no weights and no matmul is not s
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from spmdplan.layout.rules import Shape
-from spmdplan.model.found.program import BATCH, STATE, WEIGHTS, Program, Unsure
+from spmdplan.model.found.program import BATCH, STATE, WEIGHTS, FlatLoss
 from spmdplan.model.found.rolling import Role, Rolled, roll
-from spmdplan.passes.flat import Node, Value, nodes_for
+from spmdplan.passes.flat import Node, Unsure, Value, nodes_for
 from spmdplan.passes.likeness import Likeness
 
 _COSTLY = ("conv_general_dilated", "scan", "while")
@@ -45,8 +45,8 @@ class Sections:
     slots: list[tuple[Shape, Any]]
 
 
-class Parter:
-    def __init__(self, program: Program, likeness: Likeness) -> None:
+class SectionFinder:
+    def __init__(self, program: FlatLoss, likeness: Likeness) -> None:
         self._program, self._likeness = program, likeness
         self._costly: set[Value] = set()
         for node in program.nodes:
@@ -66,7 +66,8 @@ class Parter:
         entry_nodes, bridge_nodes, exit_nodes = self._homes([blocks for blocks, _ in runs])
         starts = [first for _, rolled in runs for first, _ in rolled.handed.values() if not self.is_made_once(first)]
         entry_reads = self._leaves([*starts, *_outputs(entry_nodes)], entry_nodes)
-        exit_reads = self._leaves(self._program.results, exit_nodes)
+        penalties = {value for own in self._program.penalties.values() for value in own}
+        exit_reads = self._leaves(self._program.results, exit_nodes, penalties)
         if any(value.sources & STATE for value in entry_reads):
             raise Unsure("the layers' input depends on state that the loss changes")
 
@@ -79,7 +80,9 @@ class Parter:
 
         bridges = [roll([nodes], self._program, self._likeness, travels) for nodes in bridge_nodes]
         in_order = [own for pair in zip(bridges, (rolled for _, rolled in runs)) for own in pair]
-        sections = _Stream(in_order, [v for v in exit_reads if self.is_made_once(v)]).laid_out()
+        penalties.intersection_update(value for rolled in in_order for role in rolled.made for value in role)
+        exit_reads = self._leaves(self._program.results, exit_nodes, penalties)
+        sections = _Stream(in_order, [value for value in exit_reads if value.node]).laid_out()
         parts = self._program.parts
         sections.entry.weights = [v for v in (*entry_reads, *sections.entry.writes.values()) if v in parts]
         sections.exit.weights = [value for value in exit_reads if value in parts]
@@ -104,12 +107,12 @@ class Parter:
                 (exit if needed_by == len(runs) else bridges[needed_by] if is_late else entry).append(node)
         return entry[::-1], [nodes[::-1] for nodes in bridges], exit[::-1]
 
-    def _leaves(self, wanted: Sequence[Value], own: Iterable[Node]) -> list[Value]:
+    def _leaves(self, wanted: Sequence[Value], own: Iterable[Node], given: Collection[Value] = ()) -> list[Value]:
         """The arguments, and the results of other sections, that a section with these nodes reads."""
         inside = set(own)
 
         def is_given(value: Value) -> bool:
-            return value.node is None or (self.is_made_once(value) and value.node not in inside)
+            return value.node is None or value in given or (self.is_made_once(value) and value.node not in inside)
 
         read = (*wanted, *(value for node in nodes_for(wanted, is_given) for value in node.inputs))
         return list(dict.fromkeys(value for value in read if value.constant is None and is_given(value)))

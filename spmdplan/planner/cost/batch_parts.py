@@ -16,17 +16,18 @@ class BatchParts:
 
         Their `vmap` would turn a convolution into a grouped one, for which the partitioner gathers the rows.
         """
-        is_staged = bool(self._graph.stream)
+        has_stacks = bool(self._graph.stream)
         copying = tuple(axis for axis in strategy.active(ROW_AXES) if axis in COPY_AXES)
         rows: Axes = ()
         parts = ways(copying, strategy.sizes) * strategy.microbatches
-        if (is_staged or strategy.microbatches > 1) and self._may_cut(parts if copying else 1):
-            has_more = is_staged and copying != strategy.active(ROW_AXES)
+        if (has_stacks or strategy.microbatches > 1) and self._may_cut(parts if copying else 1):
+            has_more = has_stacks and copying != strategy.active(ROW_AXES)
             rows = ROW_AXES if has_more and self._may_cut(strategy.row_ways * strategy.microbatches) else copying
         return strategy.active(axis for axis in DATA_AXES if axis in rows or axis not in ROW_AXES)
 
     def _may_cut(self, parts: int) -> bool:
-        return not self._graph.convolutions and not self._graph.cuts.refusal(BATCH, parts)
+        graph = self._graph
+        return not (graph.convolutions or graph.layers_draw_with_rbg or graph.cuts.refusal(BATCH, parts))
 
     def block_parts(self, strategy: Strategy) -> int:
         """Under tp a block runs on two halves of a device's rows, if it has an even number and the model allows it."""

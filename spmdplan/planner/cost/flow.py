@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from spmdplan.graph.ops import Op, Segment, Tensor
 
 _MAX_FUSED_INPUTS = 4
+SLICES = ("slice_of_stack", "dynamic_slice")
+_CHEAP = ("add", "sub", "mul", "neg")
 _LINEAR = {"add_any", "neg", "convert_element_type", "stack_of_slices", "carry", "pad", "concatenate"}
 
 
@@ -18,6 +20,12 @@ class Launch:
     op: Op
     reads: frozenset[Tensor]
     frees: list[Tensor]
+
+    @property
+    def overwritten(self) -> list[Tensor]:
+        """An update of a few entries is made in place, if nothing reads the array afterwards."""
+        is_update = self.op.primitive.startswith("scatter") or self.op.primitive == "dynamic_update_slice"
+        return [tensor for tensor in self.op.inputs[:1] if is_update and tensor in self.frees]
 
 
 class Flow:
@@ -77,19 +85,30 @@ class Flow:
         ops = [op for op in self.segment.ops if op.outputs[0] not in self._source]
         stored = {self.source(tensor) for tensor in self.segment.streams}
         made_forward = {tensor for op in self.segment.forward for tensor in op.outputs}
+        kept = set[Tensor]()  # for the backward pass
         for op in ops:
             for tensor in map(self.source, op.inputs):
-                if op.kind not in ("map", "reduce") or (op in self.in_backward and tensor in made_forward):
+                if op.kind not in ("map", "reduce"):
                     stored.add(tensor)
+                if op in self.in_backward and tensor in made_forward:
+                    kept.add(tensor)
+        stored |= kept - self._made_again(kept)
         fused: dict[Tensor, frozenset[Tensor]] = {}
         launches = []
         for op in ops:
             reads = frozenset().union(*(fused.get(t, [t]) for t in map(self.source, op.inputs) if t.shape))
-            if op.kind == "map" and len(reads) <= _MAX_FUSED_INPUTS and not stored.intersection(op.outputs):
+            # A slice in a loop stands alone, or what it fused into would be charged for its whole array in each round.
+            fuses = op.kind == "map" and not (op.count > 1 and op.primitive in SLICES)
+            if fuses and len(reads) <= _MAX_FUSED_INPUTS and not stored.intersection(op.outputs):
                 fused.update(dict.fromkeys(op.outputs, reads))
             else:
                 launches.append(Launch(op, reads, []))
         return launches
+
+    def _made_again(self, kept: set[Tensor]) -> set[Tensor]:
+        """Outside a layer, both passes are one program, so the compiler redoes cheap work on what is kept anyway."""
+        cheap = (op for op in self.segment.forward if op.primitive in _CHEAP and not self.segment.is_layer)
+        return {op.outputs[0] for op in cheap if kept.issuperset(self.source(t) for t in op.inputs if t.shape)}
 
     def _find_lifetimes(self) -> set[Tensor]:
         """Fills in what each launch frees, and returns what the forward pass keeps for the backward."""

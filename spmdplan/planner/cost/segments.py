@@ -14,6 +14,7 @@ from spmdplan.layout.rules import AxisSizes, ceil_div, local_shape, ways
 from spmdplan.ops.declared import Work
 from spmdplan.planner.cost import timing
 from spmdplan.planner.cost.collectives import Collective, Derivation, PartialGradient, Piece
+from spmdplan.planner.cost.flow import SLICES
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,7 @@ class Formula:
             *(list(map(derived.piece, op.outputs)) for op in self._ops),
             *([derived.piece(tensor) for tensor in launch.frees if tensor in ever] for launch in flow.launches),
             *(derived.extra.get(op, []) for op in self._ops),
+            *([derived.piece(tensor) for tensor in launch.overwritten if tensor in ever] for launch in flow.launches),
         ]
         self._residuals = Counter(map(derived.piece, flow.residuals))
         sent = (piece for _, piece in (*derived.collectives, *derived.gradients))
@@ -52,15 +54,15 @@ class Formula:
         self._rows = np.repeat(np.arange(len(rows)), list(map(len, rows)))  # with `_columns`, a sparse matrix
         self._columns = np.array([places[piece] for row in rows for piece in row], int)
         self._runs = np.array([op.count for op in self._ops])
-        self._reads_only_its_result = np.array([op.primitive in ("gather", "slice_of_stack") for op in self._ops], bool)
+        self._reads_only_its_result = np.array([op.primitive in ("gather", *SLICES) for op in self._ops], bool)
         self._heavy = [(index, op) for index, op in enumerate(self._ops) if op in derived.splits and op.inputs]
 
     def price(self, sizes: AxisSizes, cluster: Cluster) -> SegmentPrice:
         derived = self._derived
         size_of = {piece: piece.bytes(sizes) for piece in self._pieces}
         entries = np.array(list(size_of.values()), np.float64)[self._columns]
-        read, written, freed, extra = np.bincount(self._rows, entries, 4 * len(self._ops)).reshape(4, -1)
-        held = sum(size_of[piece] for piece in self._first) + np.cumsum(written - freed) + freed + extra
+        read, written, freed, extra, reused = np.bincount(self._rows, entries, 5 * len(self._ops)).reshape(5, -1)
+        held = sum(size_of[piece] for piece in self._first) + np.cumsum(written - freed) + freed + extra - reused
         residual = sum(n * _tiled_bytes(piece, sizes, cluster.hardware.lanes) for piece, n in self._residuals.items())
         read = np.where(self._reads_only_its_result, np.minimum(read, written), read)
         seconds = timing.memory_seconds(cluster, 1) * (read + written)

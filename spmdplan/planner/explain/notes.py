@@ -36,8 +36,8 @@ def _finding(pricer: Pricer) -> Iterator[str]:
     objective = pricer.graph.objective
     if objective.doubt:
         yield (
-            f"no stack of layers was found, so there is no remat or pipeline, and FSDP gathers all weights at once: "
-            f"{objective.doubt}"
+            "the model is planned as one piece, with no stack of layers and so no remat, pipeline or gathering by "
+            f"layer: {objective.doubt}"
         )
     if objective.misnamed:
         yield f"these lose their logical names, which are not one for each dimension: {listed(objective.misnamed)}"

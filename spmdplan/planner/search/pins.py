@@ -57,6 +57,11 @@ def _check_model(graph: Graph, pins: Pins) -> None:
     )
     if not graph.objective.stacks and (pins.pp or 1) > 1:
         raise InputError(f"parallel.pp = {pins.pp}: a pipeline {needs_stages}")
+    if (pins.pp or 1) > 1 and graph.layers_draw_with_rbg:
+        raise InputError(
+            f"parallel.pp = {pins.pp}: the layers draw from rbg keys, and in a pipeline every stage would draw from "
+            "the first stage's; use JAX's default keys"
+        )
     if not graph.objective.stacks and pins.remat not in (None, "none"):
         raise InputError(f"parallel.remat = {pins.remat!r} {needs_stages}")
     if pins.sequence_parallel and pins.tp != 1 and not (graph.names_length or graph.may_split_sequence):

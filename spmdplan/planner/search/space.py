@@ -152,7 +152,9 @@ class Space:
             return size == pinned
         if size > 1 and axis in axes_that_split(LENGTH):
             return all(length % size == 0 for length in self._lengths) and not self._graph.cuts.refusal(LENGTH, size)
-        return size == 1 or axis not in axes_that_split(LAYERS) or size <= max(self._depths, default=0)
+        if size > 1 and axis in axes_that_split(LAYERS):
+            return size <= max(self._depths, default=0) and not self._graph.layers_draw_with_rbg
+        return True
 
     def _chunk_counts(self, pp: int) -> list[int]:
         if pp == 1 or not self._graph.may_interleave:

@@ -11,6 +11,7 @@ from spmdplan import nn
 from support import looped, stock
 from support.looped import KEY, X, assert_trains_as_on_one_device, job_of, notes, stacks
 from support.stock import Case
+from support.tiny import hardware_file
 
 pytestmark = pytest.mark.every_jax
 
@@ -56,6 +57,12 @@ def test_a_flax_model_matches_one_device_under_fsdp_tp_and_pp(model, found, pins
 )
 def test_the_plan_says_what_it_found(model, words):
     assert words in str(job_of(model(), fsdp=2).plan)
+
+
+def test_blocks_that_are_found_run_on_halves_of_their_rows_where_collectives_are_ordered():
+    job = job_of(looped.decoder(2), device=hardware_file(orders_collectives=True), fsdp=2, tp=2)
+    assert job._program.layout.block_parts == 2
+    assert job.verify().ok
 
 
 def test_a_stacks_shardings_are_printed_once_and_are_given_for_each_of_the_users_paths():
@@ -106,6 +113,15 @@ def with_loss(change):
     return case._replace(loss=lambda params, x, key: change(params, x, lambda params: case.loss(params, x, key)))
 
 
+def test_each_layer_makes_the_penalty_on_its_own_weights_and_microbatches_count_it_once():
+    def penalized(params, x, loss):
+        return loss(params) + 0.1 * optax.tree.norm(params)
+
+    job, _ = assert_trains_as_on_one_device(with_loss(penalized), optax.sgd(1), dp=2, pp=2, microbatches=2)
+    assert stacks(job) == [4]
+    assert "may change the result" not in notes(job)
+
+
 def printing(params, x, loss):
     jax.debug.print("{}", x.sum(), ordered=False)
     return loss(params)
@@ -124,6 +140,7 @@ def every_hidden_state(params, x, loss):
     [
         (lambda params, x, loss: loss(params | {"layers": params["layers"][:1]}), "no two layers in a row are alike"),
         (lambda params, x, loss: loss(params | {"layers": params["layers"][:1] * 3}), "no weights of their own"),
+        (lambda params, x, loss: loss(params) + (x * params["layers"][1]["scale"]).mean(), "read outside its layer"),
         (printing, "side effects"),
         (every_hidden_state, "not floating-point"),
     ],
@@ -149,6 +166,92 @@ def test_a_pinned_rule_may_still_name_a_dimension_of_one_layer():
     case = looped.plain(layers=6)
     assert stacks(job_of(case, fsdp=2, rules={"axis1": "fsdp"})) == [6]
     assert "single layers" in notes(job_of(case, fsdp=2, rules={"axis9": "fsdp"}))
+
+
+def test_the_step_traces_the_loss_as_it_is_when_the_step_is_first_called():
+    scale = [1.0]
+    case = with_loss(lambda params, x, loss: scale[0] * loss(params))
+    job = job_of(case)
+    scale[0] = 10.0
+    assert job.step(job.init(KEY), X)[1]["loss"] == pytest.approx(float(case.loss(case.init(KEY), X, None)), rel=1e-5)
+
+
+def test_a_derivative_that_closes_over_a_traced_array_is_trained_as_written():
+    def gated(params, x, loss):
+        gate = x[0, 0, :4]
+        return loss(params | {"out": stock.with_derivative(lambda dy: dy * gate)(params["out"])})
+
+    job, _ = assert_trains_as_on_one_device(with_loss(gated), optax.sgd(1), fsdp=2)
+    assert "closes over a traced array" in notes(job)
+
+
+@pytest.mark.parametrize("layers", [1, 4])
+def test_a_checkpoint_outside_the_stacks_stays(layers):
+    case = looped.plain(layers=layers)
+
+    def loss(params, x, key):
+        head = jax.checkpoint(lambda x, out: jax.scipy.special.erf(jnp.cos(x @ out)).mean())
+        return head(looped.LOOPS["loop"](params["layers"], x), params["out"])
+
+    job = job_of(case._replace(loss=loss), tp=2)
+    assert stacks(job) == [4] * (layers > 1)
+    assert job._program.lowered().as_text().count("stablehlo.cosine") == 2
+
+
+def test_layers_that_draw_from_rbg_keys_take_microbatches_but_no_pipeline():
+    def loss(params, x, key):
+        for layer, own in zip(params["layers"], jax.random.split(key, 4)):
+            x = looped.block(layer, x) * jax.random.bernoulli(own, 0.8, x.shape)
+        return x.mean()
+
+    case = looped.plain()._replace(loss=loss)
+    with jax.default_prng_impl("rbg"):
+        with pytest.raises(spmdplan.InputError, match="every stage would draw from the first"):
+            job_of(case, pp=2)
+        job = job_of(case, microbatches=2)
+        state = job.init(jax.random.key(0))
+        params, key = job.params(state), jax.random.fold_in(jax.random.wrap_key_data(state.key), 0)
+        halves = [loss(params, X[at::2], jax.random.fold_in(key, at)) for at in range(2)]
+        assert job.evaluate(state, X)["loss"] == pytest.approx(float(sum(halves) / 2), rel=1e-5)
+
+
+def test_a_pin_that_needs_the_stack_is_kept_though_the_entry_is_heavy():
+    def loss(params, x, key):
+        wide = jnp.tanh(x @ params["wide"])
+        scores = jnp.einsum("bse,bte->bst", wide, wide)
+        return looped.LOOPS["loop"](params["layers"], scores @ (wide @ params["wide"].T)).mean()
+
+    case = Case(lambda key: looped.plain().init(key) | {"wide": jnp.ones((8, 512))}, loss, X)
+    assert stacks(job_of(case, tp=2, sequence_parallel=True)) == [4]
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_the_plan_takes_the_place_of_constraints_to_the_users_own_mesh(layers):
+    case, own = (
+        looped.plain(layers=layers),
+        jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "data"), jax.P("data")),
+    )
+
+    def constrained(to):
+        def block(layer, x):
+            return looped.block(layer, jax.lax.with_sharding_constraint(x, to))
+
+        return case._replace(loss=lambda params, x, key: looped.LOOPS["loop"](params["layers"], x, block).mean())
+
+    assert job_of(constrained(own), fsdp=4).verify().ok
+    with pytest.raises(spmdplan.InputError, match="take the constraint out"):
+        job_of(constrained(own.spec))
+
+
+def test_the_time_of_a_scan_over_the_sequence_grows_with_its_length_and_not_with_its_square():
+    def loss(params, x, key):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h * params + x),) * 2, x[:, 0], x.swapaxes(0, 1))[1].mean()
+
+    def seconds(length):
+        case = Case(lambda key: jnp.ones(4096), loss, jax.ShapeDtypeStruct((64, length, 4096), "f4"))
+        return job_of(case, device="h100").plan.to_dict()["step_seconds"]
+
+    assert seconds(2048) / seconds(512) == pytest.approx(4, rel=0.05)
 
 
 def test_op_by_op_the_users_own_code_sees_values():

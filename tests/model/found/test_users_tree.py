@@ -63,6 +63,20 @@ def test_an_optimizer_sees_a_scanned_stack_as_the_one_array_that_it_is():
     assert_trains_as_on_one_device(looped.plain("scan", layers=3), optimizer, steps=2, tp=2, pp=2)
 
 
+def test_a_branch_of_the_optimizer_that_is_not_taken_calls_nothing():
+    calls = []
+
+    def update(updates, state, params):
+        def complain():
+            return jax.pure_callback(lambda: calls.append(1) or np.float32(0), jax.ShapeDtypeStruct((), "f4"))
+
+        factor = jax.lax.cond(optax.tree.norm(updates) < np.inf, lambda: np.float32(-1), complain)
+        return optax.tree.scale(factor, updates), state
+
+    assert_trains_as_on_one_device(looped.plain(layers=2), optax.GradientTransformation(lambda params: (), update))
+    assert calls == []
+
+
 def test_layers_that_the_optimizer_freezes_are_a_stack_of_their_own():
     optimizer = optax.partition({False: optax.set_to_zero(), True: optax.sgd(0.1, 0.9)}, by_layer(lambda at: at > 1))
     job, _ = assert_trains_as_on_one_device(looped.plain(layers=5), optimizer, fsdp=2)
