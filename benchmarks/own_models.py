@@ -72,9 +72,11 @@ def _plan_cells(model: Model, device: str, with_audit: bool) -> list[str]:
 
 
 def _verify_cells(model: Model) -> tuple[str, str, str, str]:
-    """The count of microbatches is left to the planner, which takes none that would change the draws of dropout."""
-    job = _written(model, "cpu", VERIFIED_DEVICES, **VERIFIED)
-    result = job.verify().to_dict()
+    """In two microbatches, or in one where two would change the draws of dropout."""
+    for microbatches in (2, 1):
+        job = _written(model, "cpu", VERIFIED_DEVICES, microbatches=microbatches, **VERIFIED)
+        if not (result := job.verify().to_dict())["caveat"]:
+            break
     error = "not finite" if result["worst_gradient_error"] is None else f"{result['worst_gradient_error']:.1e}"
     return _stacks_found(job), layout_text(Strategy.of(**result["layout"])), error, "yes" if result["ok"] else "no"
 
