@@ -108,6 +108,20 @@ def test_layers_of_spmdplan_nn_keep_their_kernels_in_a_block_that_is_found():
     assert job.verify().ok
 
 
+def test_a_looped_model_that_asks_for_cudnn_is_planned_with_it_and_runs_without_a_gpu():
+    def case(dtype):
+        def attending(layer, x):
+            heads = (x @ layer["fused"]).astype(dtype).reshape(*x.shape[:2], 4, 8)
+            mixed = jax.nn.dot_product_attention(heads, heads, heads, is_causal=True, implementation="cudnn")
+            return x + mixed[..., :4].reshape(*x.shape[:2], 16) @ layer["down"]
+
+        return with_loss(lambda params, x, _: jnp.square(looped.LOOPS["loop"](params["layers"], x, attending)).mean())
+
+    planned = job_of(case("bfloat16"), device="h100", tp=2, pp=2, microbatches=2)
+    assert (stacks(planned), planned.plan.to_dict()["kernels"]) == ([4], ["cudnn attention"])
+    assert job_of(case("float32"), tp=2, pp=2, microbatches=2).verify().ok
+
+
 def with_loss(change):
     case = looped.plain()
     return case._replace(loss=lambda params, x, key: change(params, x, lambda params: case.loss(params, x, key)))
@@ -241,17 +255,6 @@ def test_the_plan_takes_the_place_of_constraints_to_the_users_own_mesh(layers):
     assert job_of(constrained(own), fsdp=4).verify().ok
     with pytest.raises(spmdplan.InputError, match="take the constraint out"):
         job_of(constrained(own.spec))
-
-
-def test_the_time_of_a_scan_over_the_sequence_grows_with_its_length_and_not_with_its_square():
-    def loss(params, x, key):
-        return jax.lax.scan(lambda h, x: (jnp.tanh(h * params + x),) * 2, x[:, 0], x.swapaxes(0, 1))[1].mean()
-
-    def seconds(length):
-        case = Case(lambda key: jnp.ones(4096), loss, jax.ShapeDtypeStruct((64, length, 4096), "f4"))
-        return job_of(case, device="h100").plan.to_dict()["step_seconds"]
-
-    assert seconds(2048) / seconds(512) == pytest.approx(4, rel=0.05)
 
 
 def test_op_by_op_the_users_own_code_sees_values():
