@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from spmdplan.graph.ops import Kind, Labels, Op, Tensor
-from spmdplan.graph.primitives import Params, describe
+from spmdplan.graph.primitives import describe
 from spmdplan.model.tree import is_key
-from spmdplan.passes.jaxprs import body_key, opened
+from spmdplan.passes.jaxprs import Equation, body_key, opened, scan_counts
 
 _REAL = (jnp.floating, jnp.integer, jnp.bool)
 _name_of = cache(str)  # NumPy works out a dtype's name anew each time
@@ -45,7 +45,7 @@ def flatten(jaxpr: Any, inputs: Sequence[Tensor], ops: list[Op], count: int = 1)
         arguments = [read(atom) for atom in equation.invars]
         results = [tensor_of(var.aval) for var in equation.outvars]
         if name == "scan":
-            _scan(params, arguments, results, ops, count)
+            _scan(equation, arguments, results, ops, count)
         elif key := body_key(equation):
             results = flatten(params[key], arguments, ops, count)
         elif name == "cond":  # priced as if every branch ran
@@ -67,21 +67,18 @@ def _keeps_value(op: Op) -> bool:
     return value is not None and ("float" in dtype or ("int" in dtype and value.is_integer()))
 
 
-def _scan(params: Params, arguments: list[Tensor], results: list[Tensor], ops: list[Op], count: int) -> None:
-    """What is sliced, carried and stacked is told by rank, since the parameters that say so differ by version.
-
-    The body reads a carry as a tensor of its own, which stands for the first value and for all later ones.
-    """
+def _scan(scan: Equation, arguments: list[Tensor], results: list[Tensor], ops: list[Op], count: int) -> None:
+    """The body reads a carry as a tensor of its own, which stands for the first value and for all later ones."""
+    params = scan.params
     body, rounds, order = opened(params["jaxpr"]), count * params["length"], {"reverse": params["reverse"]}
-    carries = sum(var.aval.shape == result.shape for var, result in zip(body.outvars, results))
-    whole = [at for at, var in enumerate(body.invars) if len(var.aval.shape) == len(arguments[at].shape)]
-    carried = whole[len(whole) - carries :]
+    fixed, carries = scan_counts(scan)
+    carried = range(fixed, fixed + carries)
     inputs = list(arguments)
     for at, var in enumerate(body.invars):
         if at in carried:
             inputs[at] = tensor_of(var.aval)
             ops.append(_join("first_carry", "view", [arguments[at]], inputs[at], count))
-        elif at not in whole:
+        elif at >= carried.stop:
             inputs[at] = tensor_of(var.aval)
             ops.append(replace(_join("slice_of_stack", "map", [arguments[at]], inputs[at], rounds), params=order))
     outputs = flatten(params["jaxpr"], inputs, ops, rounds)

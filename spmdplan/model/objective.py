@@ -142,7 +142,7 @@ class Objective:
             for name, path in zip(names, self.owners(state, self.shapes))
         ]
 
-    def stored_moment_names(self, state: Any) -> list[tuple[str, ...]]:
+    def stored_moment_names(self) -> list[tuple[str, ...]]:
         """For each leaf of the optimizer's state, the names of the leaves of the user's optimizer that it holds."""
         return [(name,) for name in self.moment_names(self.optimizer_shapes(self.shapes))]
 

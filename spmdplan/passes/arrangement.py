@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from spmdplan.layout.rules import Shape
+from spmdplan.layout.rules import Shape, ceil_div
 
 
 class Interleaving(NamedTuple):
@@ -19,7 +19,7 @@ class Interleaving(NamedTuple):
 
     def places(self, layers: int) -> int:
         runs = self.stages * self.chunks
-        return layers if self.chunks == 1 else runs * -(-layers // runs)
+        return layers if self.chunks == 1 else runs * ceil_div(layers, runs)
 
     def applied(self, x: Any) -> jax.Array:
         """From the model's order, with zeros in the empty places."""

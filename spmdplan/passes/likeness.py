@@ -62,9 +62,8 @@ class Likeness:
         name = node.primitive.name
         skipped = {"name"} if name in _LABELLED else {"policy"} if name in REMATS else set()
         derivative = None
-        if (
-            name in CUSTOM_CALLS
-        ):  # The rule is the whole derivative. It may call its own function, so it is compared flat.
+        if name in CUSTOM_CALLS:
+            # The rule is the whole derivative. It may call its own function, so it is compared flat.
             skipped |= _RULES
             derivative = self._program(_derivative(node), False) if is_differentiated else None
             is_differentiated = False

@@ -39,7 +39,7 @@ class Portable:
         abstract, objective = self._storage.abstract(), program.objective
         self._stored, self._structure = jax.tree.flatten(abstract)
         bundle_of = {name: bundle for bundle in objective.bundles for name in bundle.names}
-        moments = objective.stored_moment_names(abstract.optimizer)
+        moments = objective.stored_moment_names()
         names = [
             *(tuple(PARAMS + path for path in bundle_of[name].paths) for name in sorted(abstract.params)),
             *(tuple(f"optimizer.{name}" for name in own) for own in moments),

@@ -77,7 +77,7 @@ class FoundObjective(Objective):
     def optimizer_shapes(self, shapes: Mapping[str, Any]) -> Any:
         return self._optimizer.shapes(shapes)
 
-    def stored_moment_names(self, state: Any) -> list[tuple[str, ...]]:
+    def stored_moment_names(self) -> list[tuple[str, ...]]:
         return self._optimizer.stored_names()
 
     def keying(self, carried: Weights, batch: Any) -> Keying:

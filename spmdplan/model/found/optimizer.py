@@ -3,7 +3,6 @@
 It is traced on the user's own tree, so it sees the paths, shapes and layers that it would see on one device.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +43,7 @@ class BundledOptimizer:
         self._written, self._state = written, state
         trained = set(written.trained)
         self._bundles = [bundle for bundle in bundles if bundle.paths[0] in trained]
-        counts = Counter(slot for own in self._bundles for slot in range(len(state.moments[own.paths[0]])))
+        slots = max((len(state.moments[own.paths[0]]) for own in self._bundles), default=0)
         # For each slot of the moments: the bundles that have one, each with its leaves in the user's state.
         self._slots = [
             {
@@ -52,7 +51,7 @@ class BundledOptimizer:
                 for bundle in self._bundles
                 if slot < len(state.moments[bundle.paths[0]])
             }
-            for slot in range(len(counts))
+            for slot in range(slots)
         ]
 
     def shapes(self, held: Mapping[str, Any]) -> BundledState:

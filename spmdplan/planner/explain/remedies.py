@@ -7,7 +7,7 @@ from spmdplan.config.schema import Pins
 from spmdplan.errors import InputError
 from spmdplan.layout.axes import BATCH, LENGTH
 from spmdplan.layout.cluster import GIB
-from spmdplan.layout.rules import divisors
+from spmdplan.layout.rules import ceil_div, divisors
 from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.search.ranking import Search
 from spmdplan.planner.search.space import LeanSpace, may_redraw
@@ -49,7 +49,7 @@ def _obstacle_to_microbatches(pricer: Pricer, pins: Pins) -> tuple[int, str] | N
     if pins.microbatches or not (limit := cuts.limit(BATCH)):
         return None
     finer = [count for count in divisors(graph.objective.rows) if count > limit.most_parts]
-    tries = finer[:: -(-len(finer) // _MOST_COUNTS) or 1]
+    tries = finer[:: ceil_div(len(finer), _MOST_COUNTS) or 1]
     fitting = (count for count in tries if _fits(pricer, pins.model_copy(update={"microbatches": count})))
     return (count, limit.reason) if (count := next(fitting, 0)) else None
 
