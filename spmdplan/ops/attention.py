@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from spmdplan.layout.cluster import Chip
 from spmdplan.layout.rules import Spec, ceil_div, ways
 from spmdplan.ops.attention_kernels.blockwise import block_length, blockwise
 from spmdplan.ops.attention_kernels.cudnn import MOST_DOCUMENT_COLUMNS, cudnn, document_columns, stand_in
-from spmdplan.ops.attention_kernels.plain import plain
+from spmdplan.ops.attention_kernels.plain import USUAL, Scoring, plain
 from spmdplan.ops.attention_kernels.splash import splash
 from spmdplan.ops.declared import Attention, Kernel, Work, like
 from spmdplan.ops.fused import FusedOp, with_gradient
@@ -41,13 +42,18 @@ def choose_kernel(chip: Chip, dtype: jnp.dtype, head_dim: int, by_document: bool
     return "splash" if chip.platform == "tpu" and dtype != jnp.float16 else "blockwise"
 
 
+@dataclass(frozen=True)
 class CausalAttention(FusedOp):
     """Takes q, k and v. If documents are kept apart, it also takes each token's position in its own."""
 
+    scoring: Scoring = USUAL
+
     def reference(self, q: jax.Array, k: jax.Array, v: jax.Array, *documents: jax.Array) -> jax.Array:
-        return plain(q, k, v, *map(_starts, documents))
+        return plain(q, k, v, _starts(*documents) if documents else None, self.scoring)
 
     def declared(self, chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, *documents: jax.Array) -> jax.Array:
+        if self.scoring != USUAL or v.shape != k.shape:
+            return self.reference(q, k, v, *documents)
         kind = Attention(choose_kernel(chip, q.dtype, q.shape[-1], bool(documents)), bool(documents))
         declaration = partial(_declaration, kind, q.shape[2] // k.shape[2], q.dtype.itemsize)
 
@@ -65,6 +71,8 @@ class CausalAttention(FusedOp):
         return named(with_gradient(forward, backward, q, k, v, *documents), *_NAMES)
 
     def sharded(self, mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array, *documents: jax.Array) -> jax.Array:
+        if self.scoring != USUAL or v.shape != k.shape:
+            return self.reference(q, k, v, *documents)
         # Pinned as they are, so that any gather comes after the rotary embedding, in the compute dtype.
         kv_names = _NAMES if k.shape == q.shape else (*ROWS, "kv_heads", "head_dim")
         q, k, v = named(q, *_NAMES), named(k, *kv_names), named(v, *kv_names)

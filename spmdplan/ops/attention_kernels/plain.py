@@ -1,5 +1,7 @@
 """The plain formula, and what the kernels share with it."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -8,11 +10,31 @@ MASKED = -1e30
 Starts = jax.Array | None
 
 
-def plain(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None) -> jax.Array:
+class Scoring(NamedTuple):
+    """How scores are made from the products of queries and keys: scaled, then capped, then masked."""
+
+    window: int | None = None  # how many tokens one sees, itself included
+    scale: float | None = None
+    soft_cap: float | None = None
+
+    def factor(self, head_dim: int) -> float:
+        return head_dim**-0.5 if self.scale is None else self.scale
+
+    def scores(self, products: jax.Array, head_dim: int) -> jax.Array:
+        scaled = products * self.factor(head_dim)
+        return scaled if self.soft_cap is None else self.soft_cap * jnp.tanh(scaled / self.soft_cap)
+
+
+USUAL = Scoring()
+
+
+def plain(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None, scoring: Scoring = USUAL) -> jax.Array:
     """The textbook formula, which holds all the scores: the reference for the others."""
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    scores = float32_dot("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+    scores = scoring.scores(float32_dot("bqhd,bkhd->bhqk", q, k), q.shape[-1])
     visible = jnp.tri(q.shape[1], dtype=bool)
+    if scoring.window is not None:
+        visible &= ~jnp.tri(q.shape[1], k=-min(scoring.window, q.shape[1]), dtype=bool)
     if starts is not None:
         visible &= (starts[:, :, None] == starts[:, None, :])[:, None]
     weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
