@@ -3,6 +3,7 @@
 from spmdplan.model.keys import fold_keys
 from spmdplan.nn.attention import causal_attention
 from spmdplan.nn.embedding import embed
+from spmdplan.nn.experts import Experts, Routing
 from spmdplan.nn.feed_forward import FeedForward, residual
 from spmdplan.nn.hub import HubFormat, HubTensor
 from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES, LanguageModel, Sizes
@@ -15,12 +16,14 @@ from spmdplan.ops.names import named
 
 __all__ = [
     "LANGUAGE_MODEL_STAGES",
+    "Experts",
     "FeedForward",
     "HubFormat",
     "HubTensor",
     "LanguageModel",
     "LayerNorm",
     "RMSNorm",
+    "Routing",
     "Scope",
     "Sizes",
     "add_bias",

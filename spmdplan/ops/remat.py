@@ -10,9 +10,10 @@ from spmdplan.layout.strategy import Remat
 MATMUL = "spmdplan.matmul"
 WIDE_MATMUL = "spmdplan.wide_matmul"  # a feed-forward's hidden layer: most of a block's activation bytes
 ATTENTION = "spmdplan.attention"
+CHOICES = "spmdplan.choices"  # each token's experts, which every policy keeps
 
 _policies = jax.checkpoint_policies
-_narrow = _policies.save_only_these_names(MATMUL, ATTENTION)
+_narrow = _policies.save_only_these_names(MATMUL, ATTENTION, CHOICES)
 _wide = _policies.save_only_these_names(WIDE_MATMUL)
 
 
@@ -34,7 +35,7 @@ def _is_convolution(primitive: Any, *args: Any, **params: Any) -> bool:
 _POLICIES: dict[Remat, Callable[..., Any]] = {
     "none": _none,
     "selective": _selective,
-    "full": _policies.nothing_saveable,
+    "full": _policies.save_only_these_names(CHOICES),
 }
 
 
