@@ -9,13 +9,14 @@ from spmdplan.checks.hlo import KINDS, group_of
 from spmdplan.checks.hlo_module import Array, Computation, Instruction, Module
 from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Cluster
-from spmdplan.ops.attention_kernels.cudnn import STAND_IN, stand_in_flops
+from spmdplan.ops.attention import SCORE_MATMULS
+from spmdplan.ops.attention_kernels.cudnn import CUDNN_BLOCK, STAND_IN, stand_in_flops
+from spmdplan.ops.attention_kernels.plain import worked_pairs
+from spmdplan.ops.attention_kernels.splash import splash_block, splash_call
 from spmdplan.planner.cost import timing
 
 FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all", "partition-id"}
 _MATMULS = {"dot", "convolution", "ragged-dot"}
-# Each attention kernel's matmuls over the scores. Splash's kernels go by their own names.
-_SCORE_MATMULS = {"fwd": 2, "dq": 3, "dkv": 4, "whole backward": 5}
 
 Part = tuple[Instruction, Computation]
 
@@ -102,14 +103,20 @@ def _attention_flops(parts: list[Part]) -> float | None:
     if not splash and not cudnn:
         return None
     queries = max((where[name].arrays[0] for name in op.operands), key=lambda array: (array.bits == 16, array.bytes))
+    widths = [queries.shape[-1]] * 2
     if splash:
         gives_queries_gradient = splash[1] == "dkv" and len(op.arrays) > 2
-        matmuls = _SCORE_MATMULS["whole backward" if gives_queries_gradient else splash[1]]
+        matmuls = SCORE_MATMULS["whole backward" if gives_queries_gradient else splash[1]]
         length = queries.shape[-2]
+        window, *widths = splash_call(op.scope) or (length, *widths)
+        pairs = worked_pairs(length, window, splash_block(length))
     else:
-        matmuls = _SCORE_MATMULS["whole backward" if cudnn and cudnn[1] else "fwd"]
+        matmuls = SCORE_MATMULS["whole backward" if cudnn and cudnn[1] else "fwd"]
         length = queries.shape[-3]
-    return matmuls * math.prod(queries.shape) * length
+        found = re.search(r'sliding_window_length"?: ?"?(\d+)', op.line)
+        pairs = worked_pairs(length, int(found[1]) if found else None, CUDNN_BLOCK)
+    heads = math.prod(queries.shape[:-1]) // length
+    return 2 * heads * pairs * sum(count * width for count, width in zip(matmuls, widths))
 
 
 def _moved_bytes(parts: list[Part]) -> int:

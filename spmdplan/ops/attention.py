@@ -15,16 +15,25 @@ from spmdplan.layout.axes import BATCH
 from spmdplan.layout.cluster import Chip
 from spmdplan.layout.rules import Spec, ceil_div, ways
 from spmdplan.ops.attention_kernels.blockwise import block_length, blockwise
-from spmdplan.ops.attention_kernels.cudnn import MOST_DOCUMENT_COLUMNS, cudnn, document_columns, stand_in
-from spmdplan.ops.attention_kernels.plain import USUAL, Scoring, plain
-from spmdplan.ops.attention_kernels.splash import splash
+from spmdplan.ops.attention_kernels.cudnn import (
+    CUDNN_BLOCK,
+    MOST_DOCUMENT_COLUMNS,
+    cudnn,
+    document_columns,
+    stand_in,
+    with_one_width,
+)
+from spmdplan.ops.attention_kernels.plain import USUAL, Scoring, plain, visible_pairs, worked_pairs
+from spmdplan.ops.attention_kernels.splash import splash, splash_block
 from spmdplan.ops.declared import Attention, Kernel, Work, like
 from spmdplan.ops.fused import FusedOp, with_gradient
 from spmdplan.ops.modes import Sharded
 from spmdplan.ops.names import ROWS, named
 from spmdplan.ops.remat import ATTENTION
 
-_NAMES = (*ROWS, "heads", "head_dim")
+# The matmuls over the scores in each pass: how many are as wide as q's heads, and how many as v's. A backward pass
+# makes the scores again. Splash has two kernels for it, which go by these names, and so repeats two matmuls.
+SCORE_MATMULS = {"fwd": (1, 1), "dq": (2, 1), "dkv": (2, 2), "whole backward": (3, 2)}
 
 KERNELS: dict[str, Callable[..., jax.Array]] = {
     "cudnn": cudnn,
@@ -34,10 +43,12 @@ KERNELS: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def choose_kernel(chip: Chip, dtype: jnp.dtype, head_dim: int, by_document: bool = False) -> str:
+def choose_kernel(
+    chip: Chip, dtype: jnp.dtype, head_dim: int, by_document: bool = False, is_capped: bool = False
+) -> str:
     widest = 256 if chip.architecture == "sm90" else 128
     width = head_dim + (MOST_DOCUMENT_COLUMNS if by_document else 0)
-    if chip.platform == "gpu" and dtype.itemsize == 2 and width % 8 == 0 and width <= widest:
+    if chip.platform == "gpu" and dtype.itemsize == 2 and width % 8 == 0 and width <= widest and not is_capped:
         return "cudnn"
     return "splash" if chip.platform == "tpu" and dtype != jnp.float16 else "blockwise"
 
@@ -52,31 +63,49 @@ class CausalAttention(FusedOp):
         return plain(q, k, v, _starts(*documents) if documents else None, self.scoring)
 
     def declared(self, chip: Chip, q: jax.Array, k: jax.Array, v: jax.Array, *documents: jax.Array) -> jax.Array:
-        if self.scoring != USUAL or v.shape != k.shape:
-            return self.reference(q, k, v, *documents)
-        kind = Attention(choose_kernel(chip, q.dtype, q.shape[-1], bool(documents)), bool(documents))
-        declaration = partial(_declaration, kind, q.shape[2] // k.shape[2], q.dtype.itemsize)
+        widths, is_capped = (q.shape[-1], v.shape[-1]), self.scoring.soft_cap is not None
+        kind = Attention(
+            choose_kernel(chip, q.dtype, max(widths), bool(documents), is_capped), bool(documents), is_capped
+        )
+        group = q.shape[2] // k.shape[2]
+
+        def declaration(q: jax.Array, v: jax.Array, backward: bool) -> Kernel:
+            work = partial(
+                attention_work, kind, group, q.dtype.itemsize, backward, window=self.scoring.window, widths=widths
+            )
+            return _declaration(kind, "d" if q.shape[-1] == v.shape[-1] else "e", backward, work)
 
         def forward(q: jax.Array, k: jax.Array, v: jax.Array, *documents: jax.Array) -> tuple[jax.Array, Any]:
-            shapes = [like(q), jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)]
-            results = declaration(backward=False)([q, k, v, *documents], shapes)
+            shapes = [
+                jax.ShapeDtypeStruct((*q.shape[:3], v.shape[-1]), q.dtype),
+                jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),
+            ]
+            results = declaration(q, v, backward=False)([q, k, v, *documents], shapes)
             out, log_total = (checkpoint_name(x, ATTENTION) for x in results)
             return out, ((q, k, v, out, log_total), documents)
 
         def backward(saved: Any, dout: jax.Array) -> tuple[jax.Array | None, ...]:
             kept, documents = saved
-            gradients = declaration(backward=True)([*kept, dout, *documents], [like(x) for x in kept[:3]])
-            return *gradients, *(None for _ in documents)
+            kernel = declaration(kept[0], kept[2], backward=True)
+            return *kernel([*kept, dout, *documents], [like(x) for x in kept[:3]]), *(None for _ in documents)
 
-        return named(with_gradient(forward, backward, q, k, v, *documents), *_NAMES)
+        def attend(*heads: jax.Array) -> jax.Array:
+            return with_gradient(forward, backward, *heads, *documents)
+
+        out = with_one_width(attend, q, k, v) if kind.kernel == "cudnn" else attend(q, k, v)
+        return named(out, *ROWS, "heads", _value_name(q, v))
 
     def sharded(self, mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array, *documents: jax.Array) -> jax.Array:
-        if self.scoring != USUAL or v.shape != k.shape:
-            return self.reference(q, k, v, *documents)
         # Pinned as they are, so that any gather comes after the rotary embedding, in the compute dtype.
-        kv_names = _NAMES if k.shape == q.shape else (*ROWS, "kv_heads", "head_dim")
-        q, k, v = named(q, *_NAMES), named(k, *kv_names), named(v, *kv_names)
-        return named(_on_each_device(mode, q, k, v, documents), *_NAMES)
+        kv_heads, value_name = "heads" if k.shape == q.shape else "kv_heads", _value_name(q, v)
+        q, k = named(q, *ROWS, "heads", "head_dim"), named(k, *ROWS, kv_heads, "head_dim")
+        v = named(v, *ROWS, kv_heads, value_name)
+        return named(_on_each_device(mode, self.scoring, q, k, v, documents), *ROWS, "heads", value_name)
+
+
+def _value_name(q: jax.Array, v: jax.Array) -> str | None:
+    """Values of another size than the queries keep whatever name the model gave to that size."""
+    return "head_dim" if q.shape[-1] == v.shape[-1] else None
 
 
 def _starts(positions: jax.Array) -> jax.Array:
@@ -95,9 +124,12 @@ def kv_heads_read(heads: int, group: int, parts: int) -> np.ndarray:
 
 
 def _on_each_device(
-    mode: Sharded, q: jax.Array, k: jax.Array, v: jax.Array, documents: Sequence[jax.Array]
+    mode: Sharded, scoring: Scoring, q: jax.Array, k: jax.Array, v: jax.Array, documents: Sequence[jax.Array]
 ) -> jax.Array:
-    kernel = KERNELS[mode.attention or choose_kernel(mode.chip, q.dtype, q.shape[-1], bool(documents))]
+    is_capped = scoring.soft_cap is not None
+    name = choose_kernel(mode.chip, q.dtype, max(q.shape[-1], v.shape[-1]), bool(documents), is_capped)
+    # The stand-in is for cuDNN, which a layer with a cap never uses, though the model's other layers may.
+    kernel = partial(KERNELS[name if is_capped else mode.attention or name], scoring=scoring)
     rows, by_head = mode.rules.spec((BATCH, "heads"))
     heads, parts = q.shape[2], ways(by_head, mode.mesh.shape)
     group = heads // k.shape[2]
@@ -135,16 +167,17 @@ def _on_each_device(
         [out] = mode.per_device(give_back, [(out, spec)], [spec])
     else:
         [out] = mode.per_device(lambda *pieces: give_back(kernel(*arrange(*pieces))), inputs, [spec])
-    return mode.unpad(out, q.shape, spec)
+    return mode.unpad(out, (*q.shape[:3], v.shape[-1]), spec)
 
 
-def _declaration(kind: Attention, group: int, itemsize: int, backward: bool) -> Kernel:
-    inputs, documents = "blhd,blkd,blkd", ",bl" if kind.masks_documents else ""
+def _declaration(kind: Attention, value: str, backward: bool, work: Callable[..., Work]) -> Kernel:
+    """`value` is the letter for the size of v's heads."""
+    inputs, out, documents = f"blhd,blkd,blk{value}", f"blh{value}", ",bl" if kind.masks_documents else ""
     return Kernel(
         f"{kind.kernel} attention by document" if kind.masks_documents else f"{kind.kernel} attention",
-        f"{inputs},blhd,blh,blhd{documents}->{inputs}" if backward else f"{inputs}{documents}->blhd,blh",
-        partial(attention_work, kind, group, itemsize, backward),
-        whole="d",
+        f"{inputs},{out},blh,{out}{documents}->{inputs}" if backward else f"{inputs}{documents}->{out},blh",
+        work,
+        whole=f"d{value}",
         spans="l",
         groups=("k", "h"),
         transposes=3 if backward else 0,
@@ -152,39 +185,57 @@ def _declaration(kind: Attention, group: int, itemsize: int, backward: bool) -> 
     )
 
 
-def gradient_flops(forward_flops: float) -> tuple[float, ...]:
-    """Those of q, k and v take a matmul each, and the first two share that of the scores' gradient."""
-    return 0.75 * forward_flops, 0.75 * forward_flops, 0.5 * forward_flops
+def gradient_flops(forward_flops: float, values_share: float = 0.5) -> tuple[float, ...]:
+    """Those of q, k and v take a matmul each, and the first two share that of the scores' gradient.
+
+    That last one and v's own are as wide as v, whose matmul is `values_share` of the forward pass.
+    """
+    for_values = values_share * forward_flops
+    return forward_flops - for_values / 2, forward_flops - for_values / 2, for_values
 
 
 def attention_work(
-    kind: Attention, group: int, itemsize: int, backward: bool, sizes: Mapping[str, int], cp: int
+    kind: Attention,
+    group: int,
+    itemsize: int,
+    backward: bool,
+    sizes: Mapping[str, int],
+    cp: int,
+    window: int | None = None,
+    widths: tuple[int, int] | None = None,
 ) -> Work:
-    rows, length, head_dim = sizes["b"], sizes["l"] * cp, sizes["d"]
+    """`widths` are the sizes of the model's heads of q and of v. The kernel's own, in `sizes`, may be padded."""
+    rows, length, padded = sizes["b"], sizes["l"] * cp, (sizes["d"], sizes.get("e", sizes["d"]))
+    widths = widths or padded
     heads = ceil_div(sizes["h"], cp)
     kv_heads = kv_heads_read(sizes["h"], math.gcd(sizes["h"], group), cp).shape[1]
-    q_bytes, kv_bytes = (rows * length * count * head_dim * itemsize for count in (heads, kv_heads))
-    all_bytes = 2 * (q_bytes + kv_bytes)
-    own_bytes = 2 * rows * sizes["l"] * (sizes["h"] + ceil_div(sizes["h"], group)) * head_dim * itemsize
+    q_bytes, out_bytes, k_bytes, v_bytes = (
+        rows * length * count * width * itemsize for count in (heads, kv_heads) for width in widths
+    )
+    all_bytes = q_bytes + k_bytes + v_bytes + out_bytes
+    own_bytes = rows * sizes["l"] * (sizes["h"] + ceil_div(sizes["h"], group)) * sum(widths) * itemsize
 
-    forward_flops = 2 * rows * heads * length**2 * head_dim  # two matmuls, over half of the scores
-    # The backward pass has four matmuls and makes the scores again. Splash's two kernels repeat two of those.
-    matmuls = 2 if not backward else 7 if kind.kernel == "splash" else 5
-    moved, scratch, wider = 0.0, 4 * q_bytes / itemsize if backward else 0, 0.0
+    forward_flops = 2 * rows * heads * visible_pairs(length, window) * sum(widths)
+    block = {"blockwise": block_length(length), "splash": splash_block(length)}.get(kind.kernel, CUDNN_BLOCK)
+    scores = rows * heads * worked_pairs(length, window, block)
+    passes = ["fwd"] if not backward else ["dq", "dkv"] if kind.kernel == "splash" else ["whole backward"]
+    columns = sum(count * width for own in passes for count, width in zip(SCORE_MATMULS[own], padded))
+    queries = rows * length * heads * padded[0]
+    moved, scratch, wider = 0.0, 4 * queries if backward else 0, 0.0
     if kind.kernel == "blockwise":  # Outside a fused kernel, the scores and their softmax pass through memory.
-        moved = (12 if backward else 8) * rows * heads * length**2
-        scratch += 12 * rows * heads * block_length(length) ** 2
+        moved = (24 if backward else 16) * scores
+        scratch += 12 * rows * heads * block**2
     if kind.kernel == "cudnn" and kind.masks_documents:  # It works on copies that are wider by this share.
-        wider = document_columns(length) / head_dim
+        wider = document_columns(length) / padded[0]
         moved = (2 + wider) * all_bytes
     return Work(
-        attention_flops=forward_flops * (1 + wider) * (matmuls / 2),
+        attention_flops=2 * scores * columns * (1 + wider),
         model_flops=0 if backward else forward_flops,
-        gradient_flops=gradient_flops(forward_flops) if backward else (),
+        gradient_flops=gradient_flops(forward_flops, widths[1] / sum(widths)) if backward else (),
         moved_bytes=moved,
         scratch_bytes=scratch,
-        exchanged=(q_bytes, kv_bytes, kv_bytes, q_bytes) if cp > 1 else (),
+        exchanged=(q_bytes, k_bytes, v_bytes, out_bytes) if cp > 1 else (),
         gathered=4 * rows * length if cp > 1 and kind.masks_documents and not backward else 0,
-        kept_bytes=int(wider * q_bytes) + (all_bytes - own_bytes if cp > 1 else 0),
-        exchanged_again=(q_bytes,) if cp > 1 else (),
+        kept_bytes=int(wider * queries * itemsize) + (all_bytes - own_bytes if cp > 1 else 0),
+        exchanged_again=(out_bytes,) if cp > 1 else (),
     )

@@ -37,6 +37,7 @@ class Attention(NamedTuple):
 
     kernel: str  # such as "cudnn"
     masks_documents: bool
+    is_capped: bool = False  # whether its scores have a soft cap
 
 
 @dataclass(frozen=True)

@@ -111,3 +111,26 @@ def test_cudnn_attention_is_counted_as_causal_at_the_files_efficiency(target, ma
     call = f'%out = bf16[1,1000,10,100]{{3,2,1,0}} custom-call(%q, %q, %q), custom_call_target="__cudnn${target}"'
     flops = matmuls * 2 * 10 * 100 * 1000**2 / 2
     assert causes(replayed(q, call)) == pytest.approx({"attention": flops / 0.5e12})
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "attributes", "flops"),
+    [
+        (  # 15 tiles of 128, in two matmuls
+            "1,1024,10,100",
+            "out",
+            '"__cudnn$fmhaSoftmax", backend_config={"sliding_window_length":128}',
+            2 * 15 * 128**2 * 10 * (100 + 100),
+        ),
+        (  # 15 blocks of 512, in two matmuls as wide as q and one as wide as v
+            "1,10,4096,100",
+            "splash_mha_dq",
+            '"tpu_custom_call", metadata={op_name="window_and_widths_512_100_60"}',
+            2 * 15 * 512**2 * 10 * (200 + 60),
+        ),
+    ],
+)
+def test_a_kernel_with_a_window_is_counted_by_the_blocks_that_it_visits(shape, name, attributes, flops):
+    array = f"bf16[{shape}]{{3,2,1,0}}"
+    call = f"%{name} = {array} custom-call(%q, %q, %q), custom_call_target={attributes}"
+    assert causes(replayed(f"%q = {array} parameter(2)", call)) == pytest.approx({"attention": flops / 0.5e12})

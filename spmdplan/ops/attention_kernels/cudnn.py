@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from spmdplan.ops.attention_kernels.plain import Starts
+from spmdplan.ops.attention_kernels.plain import USUAL, Scoring, Starts, worked_pairs
 from spmdplan.ops.interception import cudnn_redirected
 from spmdplan.ops.remat import ATTENTION
 
@@ -18,14 +18,29 @@ STAND_IN = "cudnn_stand_in"  # names the stand-in's ops in a compiled program
 _STAND_IN_FLOPS = "attention_flops_"  # starts the name of one of them, which ends with the FLOPs that cuDNN would do
 
 MOST_DOCUMENT_COLUMNS = 32
-_APART = 2.0**10  # exact in 16 bits; its square is taken off the score of a key in another document
+CUDNN_BLOCK = 128  # the side of the tiles of scores that it works out or skips
 
 
-def cudnn(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None) -> jax.Array:
-    scale = q.shape[-1] ** -0.5
-    attend = partial(jax.nn.dot_product_attention, scale=scale, is_causal=True, implementation="cudnn")
+def cudnn(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None, scoring: Scoring = USUAL) -> jax.Array:
+    assert scoring.soft_cap is None
+    scale, window = scoring.factor(q.shape[-1]), scoring.on_row(q.shape[1]).window
+    attend = partial(
+        jax.nn.dot_product_attention,
+        scale=scale,
+        is_causal=True,
+        local_window_size=(window - 1, 0) if window else None,
+        implementation="cudnn",
+    )
     with cudnn_redirected(None):
-        return _with_document_columns(attend, q, k, v, starts)
+        return with_one_width(partial(_with_document_columns, attend, starts, scale), q, k, v)
+
+
+def with_one_width(attend: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """JAX gives cuDNN only heads of one size, so the narrower ones are filled with zeros."""
+    width = max(q.shape[-1], v.shape[-1])
+    filled = (jnp.pad(x, [(0, 0)] * 3 + [(0, width - x.shape[-1])]) if x.shape[-1] < width else x for x in (q, k, v))
+    out = attend(*filled)
+    return out[..., : v.shape[-1]] if v.shape[-1] < width else out
 
 
 def document_columns(length: int) -> int:
@@ -34,7 +49,7 @@ def document_columns(length: int) -> int:
 
 
 def _with_document_columns(
-    attend: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts
+    attend: Callable[..., jax.Array], starts: Starts, scale: float, q: jax.Array, k: jax.Array, v: jax.Array
 ) -> jax.Array:
     """Keeps documents apart in a kernel that knows only the causal mask, with no length x length array.
 
@@ -50,12 +65,15 @@ def _with_document_columns(
     def widened(x: jax.Array, columns: jax.Array) -> jax.Array:
         return jnp.concatenate([x, jnp.broadcast_to(columns.astype(x.dtype), (*x.shape[:3], columns.shape[-1]))], -1)
 
-    wide = widened(q, _APART * has_bit), widened(k, _APART * (has_bit - 1)), widened(v, jnp.zeros_like(has_bit))
+    # Both are exact in 16 bits. The square, times the scale, is taken off the score of a key in another document.
+    apart = 2.0**10 if scale >= 2**-10 else 2.0**15
+    wide = widened(q, apart * has_bit), widened(k, apart * (has_bit - 1)), widened(v, jnp.zeros_like(has_bit))
     return attend(*wide)[..., : q.shape[-1]]
 
 
-def stand_in(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None) -> jax.Array:
-    return _with_document_columns(partial(stand_in_for_pairs, q.shape[1] ** 2 / 2), q, k, v, starts)
+def stand_in(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None, scoring: Scoring = USUAL) -> jax.Array:
+    attend = partial(stand_in_for_pairs, worked_pairs(q.shape[1], scoring.window, CUDNN_BLOCK))
+    return with_one_width(partial(_with_document_columns, attend, starts, scoring.factor(q.shape[-1])), q, k, v)
 
 
 @jax.named_scope(STAND_IN)
@@ -101,14 +119,12 @@ def cudnn_flops(equation: Any) -> int:
     """If this equation is a call of cuDNN, or the one that counts for its stand-in."""
     name = equation.primitive.name
     if name.startswith("dot_product_attention_"):
-        return _causal_flops(equation.invars[0].aval, matmuls=5 if "_bwd" in name else 2)
+        q, matmuls = equation.invars[0].aval, 5 if "_bwd" in name else 2
+        pairs = worked_pairs(q.shape[-3], equation.params["sliding_window_length"], CUDNN_BLOCK)
+        return int(2 * matmuls * pairs * (q.size // q.shape[-3]))
     return stand_in_flops(str(equation.source_info.name_stack)) if name in ("add", "mul") else 0
 
 
 def stand_in_flops(scope: str) -> int:
     """Those that `_counted` wrote into an op's name, or 0."""
     return int(found[1]) if (found := re.search(rf"{_STAND_IN_FLOPS}(\d+)", scope)) else 0
-
-
-def _causal_flops(q: jax.Array, matmuls: int) -> int:
-    return matmuls * q.size * q.shape[-3]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from spmdplan.layout.rules import ceil_div
+
 MASKED = -1e30
 
 Starts = jax.Array | None
@@ -16,6 +18,10 @@ class Scoring(NamedTuple):
     window: int | None = None  # how many tokens one sees, itself included
     scale: float | None = None
     soft_cap: float | None = None
+
+    def on_row(self, length: int) -> "Scoring":
+        """A window that covers the whole row is none."""
+        return self._replace(window=None) if self.window and self.window >= length else self
 
     def factor(self, head_dim: int) -> float:
         return head_dim**-0.5 if self.scale is None else self.scale
@@ -33,12 +39,25 @@ def plain(q: jax.Array, k: jax.Array, v: jax.Array, starts: Starts = None, scori
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = scoring.scores(float32_dot("bqhd,bkhd->bhqk", q, k), q.shape[-1])
     visible = jnp.tri(q.shape[1], dtype=bool)
-    if scoring.window is not None:
-        visible &= ~jnp.tri(q.shape[1], k=-min(scoring.window, q.shape[1]), dtype=bool)
+    if window := scoring.on_row(q.shape[1]).window:
+        visible &= ~jnp.tri(q.shape[1], k=-window, dtype=bool)
     if starts is not None:
         visible &= (starts[:, :, None] == starts[:, None, :])[:, None]
     weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
     return float32_dot("bhqk,bkhd->bqhd", weights.astype(v.dtype), v).astype(q.dtype)
+
+
+def visible_pairs(length: int, window: int | None) -> float:
+    """How many of one head's scores the mask leaves: the area under the diagonal, and within the window."""
+    return (length**2 - max(length - (window or length), 0) ** 2) / 2
+
+
+def worked_pairs(length: int, window: int | None, block: int) -> float:
+    """How many a kernel works out, if it skips each block that is masked whole. A window never adds to them."""
+    blocks = ceil_div(length, block)
+    skipping = max(blocks - 1 - ceil_div((window or length) - 1, block), 0)  # the blocks of queries that skip any
+    visited = (blocks * (blocks + 1) - skipping * (skipping + 1)) // 2
+    return min(visited * block**2, length**2 / 2)
 
 
 def lengthened(x: jax.Array, length: int) -> jax.Array:

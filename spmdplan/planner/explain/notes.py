@@ -134,7 +134,9 @@ def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
         elif unreplicated := [axis for axis in layout.strategy.active(ROW_AXES) if axis not in layout.replica_axes]:
             over = " x ".join(unreplicated)
             yield f"gradient_dtype has no effect over {over}, where the compiler sums this model's gradients by itself"
-    if graph.chip.platform == "gpu" and "blockwise" in layout.attention_kernels:
+    if graph.chip.platform == "gpu" and any(own.is_capped for own in graph.attentions.values()):
+        yield "attention uses the slower blockwise kernel: its scores have a soft cap, which JAX cannot give to cuDNN"
+    elif graph.chip.platform == "gpu" and "blockwise" in layout.attention_kernels:
         yield (
             "attention uses the slower blockwise kernel: cuDNN needs 16 bits, and a head_dim that is a multiple of 8 "
             "and at most 128 (256 on Hopper), or 32 less with mask_documents"
