@@ -1,1 +1,1 @@
-"""GPT and Llama in Flax NNX, with logical axis names and nothing else about sharding."""
+"""The model families in Flax NNX, with logical axis names and nothing else about sharding."""

@@ -1,95 +1,87 @@
-"""Llama (Touvron et al., 2023): RMSNorm, rotary embeddings, grouped-query attention and SwiGLU."""
+"""Llama (Touvron et al., 2023): RMSNorm, rotary embeddings, grouped-query attention and SwiGLU.
+
+The families that came after it are its subclasses, and each changes what its own paper does.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from spmdplan import InputError, nn
+from spmdplan import nn
+from spmdplan.nn.stacks import stacked
 
 from .llama_hub import LlamaOnHub
+from .rope import RotarySizes
 
 STD = 0.02
 
 
+class Kind(NamedTuple):
+    """How one layer may differ from the next. In Llama, none does."""
+
+    window: int | None = None
+    has_experts: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
-class LlamaSizes(nn.Sizes):
+class LlamaSizes(RotarySizes):
     kv_heads: int | None = None  # as many as heads, unless given
     norm_eps: float = 1e-5
     tie_embeddings: bool = False
-    rope_theta: float = 10000.0
-    rope_factor: float = 1.0  # above 1, Llama 3's scaling with the next three
-    rope_low_frequency_factor: float = 1.0
-    rope_high_frequency_factor: float = 4.0
-    rope_original_length: int = 8192
 
     def checked(self, seq_len: int) -> Self:
         sizes = replace(super().checked(seq_len), kv_heads=self.kv_heads or self.heads)
         self.require_divisor("kv_heads", "heads")
-        if self.head_size % 2:
-            raise InputError(
-                f"model.head_dim = {self.head_size} is odd, and rotary embeddings turn pairs; use {self.head_size + 1}"
-            )
-        for key in ("rope_theta", "rope_factor"):
-            if getattr(self, key) < 1:
-                raise InputError(f"model.{key} = {getattr(self, key)} is too small; use at least 1")
-        if self.rope_high_frequency_factor <= self.rope_low_frequency_factor:
-            raise InputError("model.rope_high_frequency_factor must be above model.rope_low_frequency_factor")
         return sizes
 
     @property
-    def frequencies(self) -> np.ndarray:
-        """Llama 3 slows the waves that are long beside its original context, keeps the short, and blends."""
-        frequencies = self.rope_theta ** -(np.arange(0, self.head_size, 2) / self.head_size)
-        turns = self.rope_original_length * frequencies / (2 * np.pi)
-        low, high = self.rope_low_frequency_factor, self.rope_high_frequency_factor
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-        return frequencies * (kept + (1 - kept) / self.rope_factor)
+    def layer_kinds(self) -> tuple[Kind, ...]:
+        return (Kind(),) * self.layers
+
+    def make_norm(self, scope: nn.Scope, size: int | None = None, name: str = "embed") -> nn.RMSNorm:
+        return nn.RMSNorm(scope, size or self.hidden, self.norm_eps, name=name)
 
 
 class Attention(nnx.Module):
-    def __init__(self, scope: nn.Scope, sizes: LlamaSizes) -> None:
+    def __init__(self, scope: nn.Scope, sizes: LlamaSizes, window: int | None = None) -> None:
         heads = {"heads": sizes.heads, "head_dim": sizes.head_size}
         kv_heads = {"kv_heads": sizes.kv_heads or sizes.heads, "head_dim": sizes.head_size}
-        self.norm = nn.RMSNorm(scope, sizes.hidden, sizes.norm_eps)
+        self.norm = sizes.make_norm(scope)
         self.query = scope.normal("query", STD, embed=sizes.hidden, **heads)
         self.key = scope.normal("key", STD, embed=sizes.hidden, **kv_heads)
         self.value = scope.normal("value", STD, embed=sizes.hidden, **kv_heads)
         self.out = scope.normal("out", STD, **heads, embed=sizes.hidden)
-        self.sizes = sizes
+        self.sizes, self.window = sizes, window
 
     def __call__(self, x: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
-        return nn.residual(x, partial(self._attend, positions), self.norm, self.sizes.dropout, keys)
+        return nn.residual(x, partial(self.attend, positions), self.norm, self.sizes.dropout, keys)
 
-    def _attend(self, positions: jax.Array | None, x: jax.Array) -> jax.Array:
-        q, k, v = nn.project(x, self.query, self.key, self.value)
-        q, k = (nn.rotate(y, self.sizes.frequencies, positions) for y in (q, k))
-        return nn.combine(nn.causal_attention(q, k, v, positions), self.out)
+    def heads(self, x: jax.Array) -> list[jax.Array]:
+        """Queries, keys and values."""
+        return nn.project(x, self.query, self.key, self.value)
+
+    def attend(self, positions: jax.Array | None, x: jax.Array, **options: Any) -> jax.Array:
+        q, k, v = self.heads(x)
+        q, k = (self.sizes.rotate(y, positions) for y in (q, k))
+        return nn.combine(nn.causal_attention(q, k, v, positions, window=self.window, **options), self.out)
 
 
 class Block(nnx.Module):
-    def __init__(self, scope: nn.Scope, sizes: LlamaSizes) -> None:
-        self.attention = Attention(scope.child("attention"), sizes)
-        self.mlp = nn.FeedForward(
-            scope.child("mlp"),
-            sizes.hidden,
-            sizes.ffn,
-            norm=nn.RMSNorm(scope, sizes.hidden, sizes.norm_eps),
-            activation=jax.nn.silu,
-            gated=True,
-            bias=False,
-            dropout=sizes.dropout,
-            std=STD,
-            out_std=STD,
-        )
+    def __init__(self, attention: Any, mlp: Any) -> None:
+        self.attention, self.mlp = attention, mlp
 
-    def __call__(self, x: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
+    def __call__(self, x: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> Any:
         return self.mlp(self.attention(x, nn.fold_keys(keys, 0), positions), nn.fold_keys(keys, 1))
+
+
+def gated_mlp(scope: nn.Scope, sizes: LlamaSizes, activation: Any = jax.nn.silu, **options: Any) -> nn.FeedForward:
+    options |= {"gated": True, "bias": False, "dropout": sizes.dropout, "std": STD, "out_std": STD}
+    return nn.FeedForward(scope, sizes.hidden, sizes.ffn, norm=sizes.make_norm(scope), activation=activation, **options)
 
 
 def _llama3(layers: int, hidden: int, heads: int, ffn: int) -> LlamaSizes:
@@ -99,8 +91,8 @@ def _llama3(layers: int, hidden: int, heads: int, ffn: int) -> LlamaSizes:
 
 
 class Llama(nn.LanguageModel):
-    sizes_type = LlamaSizes
-    hub = LlamaOnHub()
+    sizes_type: ClassVar[type[nn.Sizes]] = LlamaSizes
+    hub: ClassVar[nn.HubFormat] = LlamaOnHub()
     presets: ClassVar[Mapping[str, nn.Sizes]] = {
         "llama-2-7b": LlamaSizes(layers=32, hidden=4096, heads=32, ffn=11008, vocab=32000),
         "llama-3.2-1b": replace(_llama3(16, 2048, 32, 8192), rope_factor=32, tie_embeddings=True),
@@ -110,13 +102,23 @@ class Llama(nn.LanguageModel):
     }
 
     def __init__(self, sizes: LlamaSizes, key: jax.Array, dtype: jax.typing.DTypeLike = jnp.float32) -> None:
+        def block(scope: nn.Scope, kind: Kind) -> Block:
+            attention = self.make_attention(scope.child("attention"), sizes, kind)
+            return Block(attention, self.make_mlp(scope.child("mlp"), sizes, kind))
+
         scope = nn.Scope(key)
         table = {"vocab": sizes.vocab, "embed": sizes.hidden}
         self.tokens = scope.normal("tokens", STD, **table)
-        self.layers = Block(scope.stack("layers", sizes.layers), sizes)
-        self.norm = nn.RMSNorm(scope, sizes.hidden, sizes.norm_eps)
+        self.layers = stacked(scope, sizes.layer_kinds, block)
+        self.norm = sizes.make_norm(scope)
         self.head = None if sizes.tie_embeddings else scope.normal("head", STD, **table)
         self.dropout, self.dtype = sizes.dropout, jnp.dtype(dtype)
+
+    def make_attention(self, scope: nn.Scope, sizes: Any, kind: Kind) -> nnx.Module:
+        return Attention(scope, sizes, kind.window)
+
+    def make_mlp(self, scope: nn.Scope, sizes: Any, kind: Kind) -> nnx.Module:
+        return gated_mlp(scope, sizes)
 
     def embed(self, tokens: jax.Array, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
         return nn.dropout(nn.embed(self.tokens, tokens, self.dtype), self.dropout, keys)

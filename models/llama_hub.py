@@ -1,80 +1,98 @@
-"""Llama as Hugging Face stores it."""
+"""Llama as Hugging Face stores it, with all that the later families keep of that."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from spmdplan import InputError
 from spmdplan.nn import HubFormat, HubTensor
+from spmdplan.nn.stacks import Place, places_of
 
-_KEYS = {
-    "layers": "num_hidden_layers",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "ffn": "intermediate_size",
-    "vocab": "vocab_size",
-    "norm_eps": "rms_norm_eps",
-    "tie_embeddings": "tie_word_embeddings",
-}
-_SCALING = {
-    "rope_factor": "factor",
-    "rope_low_frequency_factor": "low_freq_factor",
-    "rope_high_frequency_factor": "high_freq_factor",
-    "rope_original_length": "original_max_position_embeddings",
-}
+from .rope_hub import rope_config, rope_sizes
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Names the tensors of the layers that one block holds."""
+
+    place: Place
+
+    def tensor(self, theirs: str, *ours: str, **options: Any) -> HubTensor:
+        paths = tuple(f"{self.place.path}.{path}" for path in ours)
+        return HubTensor(f"model.layers.{{}}.{theirs}", paths, layers=self.place.layers, **options)
+
+    def linear(self, theirs: str, *ours: str, inputs: int = 1, **options: Any) -> HubTensor:
+        return self.tensor(f"{theirs}.weight", *ours, row_dimensions=inputs, transposed=True, **options)
+
+    def norm(self, theirs: str, ours: str) -> HubTensor:
+        return self.tensor(f"{theirs}.weight", f"{ours}.scale")
+
+
+def whole(config: Mapping[str, Any], key: str, least: int = 0) -> int:
+    """An entry that is needed for a sum or a loop, before `[model]` has checked it."""
+    if type(value := config.get(key)) is not int or not least <= value <= 2**16:
+        raise InputError(f"{key} = {value!r} must be a whole number from {least} to {2**16}")
+    return value
 
 
 class LlamaOnHub(HubFormat):
-    """transformers 4 writes `rope_theta` and `rope_scaling`, and 5 `rope_parameters`. Both are read and written."""
-
     model_type, prefix, tied_table = "llama", "model.", "model.embed_tokens.weight"
     ignored = r".*\.rotary_emb\.inv_freq"
+    architecture: ClassVar[str] = "LlamaForCausalLM"
+    # The keys of `[model]` that config.json has under another name.
+    keys: ClassVar[Mapping[str, str]] = {
+        "layers": "num_hidden_layers",
+        "hidden": "hidden_size",
+        "heads": "num_attention_heads",
+        "kv_heads": "num_key_value_heads",
+        "head_dim": "head_dim",
+        "ffn": "intermediate_size",
+        "vocab": "vocab_size",
+        "norm_eps": "rms_norm_eps",
+        "tie_embeddings": "tie_word_embeddings",
+    }
+    # What transformers takes for a key that is absent.
+    defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048}
+    # The keys that would change the mathematics, with the values that do not.
+    supported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        "hidden_act": ("silu",),
+        "attention_bias": (False,),
+        "mlp_bias": (False,),
+        "sliding_window": (),
+    }
 
     def sizes(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        rope = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-        rope["rope_type"] = rope.get("rope_type") or rope.get("type")
-        self.require(config, hidden_act=("silu",), attention_bias=(False,), mlp_bias=(False,), sliding_window=())
-        self.require(
-            {**config, **rope}, rope_type=("default", "llama3"), partial_rotary_factor=(1,), rope_interleaved=(False,)
-        )
-        sizes = {ours: config.get(theirs) for ours, theirs in _KEYS.items()}
-        sizes |= {
-            "norm_eps": config.get("rms_norm_eps", 1e-6),
-            "rope_theta": rope.get("rope_theta", config.get("rope_theta")),
-        }
-        if rope["rope_type"] == "llama3":
-            if missing := [key for key in _SCALING.values() if rope.get(key) is None]:
-                raise InputError(f"its llama3 rope scaling has no {missing[0]}")
-            sizes |= {ours: rope[theirs] for ours, theirs in _SCALING.items()}
-        return sizes
+        self.require(config, **self.supported)
+        return self.read(self.completed(config))
+
+    def completed(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **config}
+
+    def read(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """`sizes`, from a config that has all its defaults."""
+        return {ours: config.get(theirs) for ours, theirs in self.keys.items()} | rope_sizes(config)
 
     def config(self, sizes: Any, seq_len: int) -> dict[str, Any]:
-        is_scaled = sizes.rope_factor != 1
-        scaled_length = int(sizes.rope_original_length * sizes.rope_factor) if is_scaled else 0
-        scaling = {"rope_type": "llama3"} | {theirs: getattr(sizes, ours) for ours, theirs in _SCALING.items()}
-        return {theirs: getattr(sizes, ours) for ours, theirs in _KEYS.items()} | {
-            "architectures": ["LlamaForCausalLM"],
-            "head_dim": sizes.head_size,
-            "hidden_act": "silu",
-            "max_position_embeddings": max(seq_len, scaled_length),
-            "rope_theta": sizes.rope_theta,
-            "rope_scaling": scaling | {"rope_theta": sizes.rope_theta} if is_scaled else None,
-            "rope_parameters": {"rope_theta": sizes.rope_theta} | (scaling if is_scaled else {"rope_type": "default"}),
-        }
+        settings = {theirs: getattr(sizes, ours) for ours, theirs in self.keys.items()} | rope_config(sizes, seq_len)
+        return settings | {"architectures": [self.architecture], "head_dim": sizes.head_size, "hidden_act": "silu"}
 
     def tensors(self, sizes: Any) -> list[HubTensor]:
-        def linear(theirs: str, ours: str, inputs: int = 1) -> HubTensor:
-            return HubTensor(f"model.layers.{{}}.{theirs}_proj.weight", (f"layers.{ours}",), inputs, transposed=True)
-
+        blocks = [Layers(place) for pattern in places_of(sizes.layer_kinds) for place in pattern]
         head = [] if sizes.tie_embeddings else [HubTensor(self.tied_head, ("head",), 1)]
         return [
             HubTensor(self.tied_table, ("tokens",), 1),
-            HubTensor("model.layers.{}.input_layernorm.weight", ("layers.attention.norm.scale",)),
-            *(linear(f"self_attn.{name[0]}", f"attention.{name}") for name in ("query", "key", "value")),
-            linear("self_attn.o", "attention.out", inputs=2),
-            HubTensor("model.layers.{}.post_attention_layernorm.weight", ("layers.mlp.norm.scale",)),
-            *(linear(f"mlp.{name}", f"mlp.{name}") for name in ("gate", "up", "down")),
+            *(tensor for own in blocks for tensor in (*self.attention(own, sizes), *self.mlp(own, sizes))),
             HubTensor("model.norm.weight", ("norm.scale",)),
             *head,
         ]
+
+    def attention(self, layers: Layers, sizes: Any) -> list[HubTensor]:
+        return [
+            layers.norm("input_layernorm", "attention.norm"),
+            *(layers.linear(f"self_attn.{name[0]}_proj", f"attention.{name}") for name in ("query", "key", "value")),
+            layers.linear("self_attn.o_proj", "attention.out", inputs=2),
+        ]
+
+    def mlp(self, layers: Layers, sizes: Any) -> list[HubTensor]:
+        matrices = (layers.linear(f"mlp.{name}_proj", f"mlp.{name}") for name in ("gate", "up", "down"))
+        return [layers.norm("post_attention_layernorm", "mlp.norm"), *matrices]

@@ -1,8 +1,10 @@
 """Makes a planned run small enough to verify on one host, and keeps what could make its layout go wrong.
 
-Head counts stay. Every other size keeps its remainder by the mesh axes, so what was padded still is.
+Head counts and the patterns of layers stay. Every other size keeps its remainder by the mesh axes, so what was
+padded still is.
 """
 
+import math
 from dataclasses import asdict, replace
 
 from spmdplan.config.load import Config
@@ -11,6 +13,7 @@ from spmdplan.layout.axes import LENGTH, MESH_AXES, axes_that_split
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import divisors, ways
 from spmdplan.layout.strategy import Strategy
+from spmdplan.nn.stacks import runs_of
 
 MAX_DEVICES = 32
 _MAX_PARAMETERS = 10**7
@@ -35,16 +38,14 @@ def shrink(config: Config, layout: Layout, parameters: int) -> tuple[Config, lis
         length_ways = ways((*axes_that_split(LENGTH), *_RULE_AXES), small.sizes)
         length = _reduced(data.seq_len, min(_SEQ_LEN, max(16, _MAX_TOKENS // rows)), length_ways)
         train = train.model_copy(update={"global_batch": rows})
+        sizes = sizes.for_shorter_rows(length / data.seq_len)
         data = data.model_copy(update={"seq_len": length})
         places = small.pp * small.chunks
-        sizes = replace(sizes, layers=_reduced(sizes.layers, max(2, places), places))
-    if parameters > _MAX_PARAMETERS:
-        sizes = replace(  # a pinned rule can give any of these any of the axes
-            sizes,
-            hidden=_reduced(sizes.hidden, 64, small.devices),
-            head_dim=min(sizes.head_size, 8),
-            ffn=_reduced(sizes.ffn, 128, small.devices),
-            vocab=_reduced(sizes.vocab, 512, small.devices),
+        runs = [run.pattern * _reduced(run.repeats, max(2, places), places) for run in runs_of(sizes.layer_kinds)]
+        sizes = sizes.with_layer_kinds(sum(runs, ()))
+    if parameters > _MAX_PARAMETERS:  # a pinned rule can give any size any of the axes
+        sizes = sizes.narrowed(
+            lambda size, target, multiple=1: _reduced(size, target, math.lcm(small.devices, multiple))
         )
 
     pins = Pins(**small.to_dict(), rules=config.parallel.rules)

@@ -123,7 +123,7 @@ def _load(family: str) -> Any:
 
 @cache
 def _schema(sizes_type: Any) -> type[Table]:
-    hints = typing.get_type_hints(sizes_type)
+    hints = typing.get_type_hints(sizes_type, include_extras=True)  # with which a family checks a key of its own
     fields: dict[str, Any] = {}
     for field in dataclasses.fields(sizes_type):
         hint = hints[field.name]

@@ -28,6 +28,7 @@ class FeedForward(nnx.Module):
     Where `mlp` is split, the first matmul is split by column, and its bias with it, and the second by row.
     One reduction follows, and only then the second bias: added before, it would count once for each device.
     With `gated`, the activation is that of a second column-split matmul, and multiplies the first.
+    `out_norm` is a second norm, of the layer's result before it is added to the stream.
     """
 
     def __init__(
@@ -44,8 +45,10 @@ class FeedForward(nnx.Module):
         dropout: float = 0.0,
         std: float = 0.02,
         out_std: float = 0.02,
+        out_norm: Function | None = None,
     ) -> None:
         self.norm = norm
+        self.out_norm = out_norm
         self.gate = scope.normal("gate", std, embed=hidden, mlp=ffn) if gated else None
         self.gate_bias = scope.constant(0, mlp=ffn) if gated and bias else None
         self.up = scope.normal("up", std, embed=hidden, mlp=ffn)
@@ -65,4 +68,5 @@ class FeedForward(nnx.Module):
         else:
             gate, up = project(x, self.gate, self.up, wide=True)
             hidden = self.activation(add_bias(gate, self.gate_bias)) * add_bias(up, self.up_bias)
-        return add_bias(combine(hidden, self.down), self.down_bias)
+        y = add_bias(combine(hidden, self.down), self.down_bias)
+        return y if self.out_norm is None else self.out_norm(y)

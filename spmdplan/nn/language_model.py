@@ -1,9 +1,10 @@
 """What `model.family` names: a causal language model that a config can build."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Protocol, Self
 
 import jax
 from flax import nnx
@@ -11,9 +12,18 @@ from flax import nnx
 from spmdplan.errors import InputError, nearest_values
 from spmdplan.layout.rules import divisors
 from spmdplan.model.loss import Weighted
-from spmdplan.model.stages import Stages
+from spmdplan.model.parts import Aux, Block, Context, ModelParts, Stack
+from spmdplan.model.stages import Stages, parts_of
 from spmdplan.nn.hub import HubFormat
 from spmdplan.nn.loss import cross_entropy, logits
+from spmdplan.nn.stacks import Kinds, block_at, patterns_in, places_of
+
+Update = Callable[[Any, Mapping[str, jax.Array]], Any]
+
+
+class Reduced(Protocol):
+    def __call__(self, size: int, target: int, multiple: int = 1) -> int:
+        """A size near `target` that the devices pad as they pad `size`, and that `multiple` still divides."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,18 +56,47 @@ class Sizes:
             working = nearest_values(part, divisors(whole))
             raise InputError(f"model.{key} = {part} does not divide model.{of} = {whole}; use {working}")
 
+    @property
+    def layer_kinds(self) -> Kinds:
+        """Any value for each layer. Layers with equal values must differ only in their weights."""
+        return (None,) * self.layers
+
+    # How `verify` makes a model small.
+
+    def with_layer_kinds(self, kinds: Any) -> Self:
+        """Sizes whose `layer_kinds` are these, which are its own with fewer repeats of each pattern."""
+        return replace(self, layers=len(kinds))
+
+    def narrowed(self, reduced: Reduced) -> Self:
+        """The same model with few parameters in each layer. Head counts stay."""
+        return replace(
+            self,
+            hidden=reduced(self.hidden, 64),
+            head_dim=min(self.head_size, 8),
+            ffn=self.ffn and reduced(self.ffn, 128),
+            vocab=reduced(self.vocab, 512),
+        )
+
+    def for_shorter_rows(self, share: float) -> Self:
+        """The same model for rows that are cut to this share of their length."""
+        return self
+
 
 class LanguageModel(nnx.Module, ABC):
     """A model whose `layers` is one block with stacked parameters, called as `layers(x, keys, positions)`.
 
     Its batch holds `[batch, length]` arrays: `inputs`, `targets`, and if some targets do not count, `mask`.
     Where documents are kept apart it has `positions`, each token's place in its own; otherwise that is None.
+
+    Where its sizes have several `layer_kinds`, `stacks.stacked` makes its `layers`. A block that has side losses or
+    metrics returns them in an `Aux`, after the stream.
     """
 
     sizes_type: ClassVar[type[Sizes]]
     presets: ClassVar[Mapping[str, Sizes]] = {}
     hub: ClassVar[HubFormat | None] = None  # how Hugging Face stores it
     layers: Any
+    logit_soft_cap: float | None = None  # if set, each logit x becomes cap * tanh(x / cap)
 
     @abstractmethod
     def __init__(self, sizes: Any, key: jax.Array, dtype: jax.typing.DTypeLike) -> None:
@@ -73,16 +112,47 @@ class LanguageModel(nnx.Module, ABC):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Float32 logits for `[batch, length]` tokens, with no dropout."""
-        return logits(*self.unembed(self.stream(tokens)))
+        return logits(*self.unembed(self.stream(tokens)), self.logit_soft_cap)
 
     def stream(self, tokens: jax.Array) -> jax.Array:
         """The last block's result, with no dropout."""
+
+        def repeat(x: jax.Array, blocks: list[Any]) -> tuple[jax.Array, None]:
+            for block in blocks:
+                x, _ = _with_aux(block(x, None, None))
+            return x, None
+
         x = self.embed(tokens, None, None)
-        return jax.lax.scan(lambda x, layer: (layer(x, None, None), None), x, self.layers)[0]
+        for pattern in patterns_in(self):
+            x, _ = jax.lax.scan(repeat, x, pattern)
+        return x
+
+    @classmethod
+    def stages_for(cls, sizes: Any) -> ModelParts:
+        """The `stages` of `parallelize` for a model of these sizes."""
+        stacks = (
+            Stack(tuple(Block(partial(block_at, at), _apply, cls.state_update(sizes, at.kind)) for at in pattern))
+            for pattern in places_of(sizes.layer_kinds)
+        )
+        return replace(parts_of(LANGUAGE_MODEL_STAGES), stacks=tuple(stacks))
+
+    @classmethod
+    def state_update(cls, sizes: Any, kind: Hashable) -> Update | None:
+        """If blocks of this kind have state: a function from one and its metrics of a step to the block after it."""
+        return None
+
+
+def _with_aux(result: Any) -> tuple[Any, Aux]:
+    has_aux = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Aux)
+    return result if has_aux else (result, Aux())
+
+
+def _apply(layer: Any, x: Any, context: Context) -> tuple[Any, Aux]:
+    return _with_aux(layer(x, context.keys, context.batch.get("positions")))
 
 
 def _head(model: LanguageModel, x: jax.Array, batch: Mapping[str, jax.Array]) -> Weighted:
-    return cross_entropy(*model.unembed(x), batch["targets"], batch.get("mask"))
+    return cross_entropy(*model.unembed(x), batch["targets"], batch.get("mask"), soft_cap=model.logit_soft_cap)
 
 
 LANGUAGE_MODEL_STAGES = Stages(

@@ -10,19 +10,22 @@ from spmdplan.ops.cross_entropy import CrossEntropy, logits_of
 from spmdplan.ops.names import ROWS, noted
 
 
-def logits(x: jax.Array, table: nnx.Param) -> jax.Array:
+def logits(x: jax.Array, table: nnx.Param, soft_cap: float | None = None) -> jax.Array:
     """All the logits at once, in float32, for a `[vocab, embed]` table."""
-    return logits_of(x, table.get_value())
+    return logits_of(x, table.get_value(), soft_cap)
 
 
-def cross_entropy(x: jax.Array, table: nnx.Param, targets: jax.Array, mask: jax.Array | None = None) -> Weighted:
+def cross_entropy(
+    x: jax.Array, table: nnx.Param, targets: jax.Array, mask: jax.Array | None = None, *, soft_cap: float | None = None
+) -> Weighted:
     """The loss of `logits(x, table)` on `[batch, length]` targets. `mask` weighs each from 0 to 1.
 
     A negative target does not count. One beyond the table makes the loss NaN, since a device cannot raise.
+    With `soft_cap`, each logit is first turned into `soft_cap * tanh(logit / soft_cap)`.
     """
     vocab, targets = len(table.get_value()), targets.astype(jnp.int32)
     mask = jnp.where(targets < 0, 0, jnp.float32(1) if mask is None else mask.astype(jnp.float32))
     mask = noted(jax.lax.stop_gradient(jnp.where((targets >= vocab) & (mask != 0), jnp.nan, mask)), *ROWS)
     targets = jnp.clip(targets, 0, vocab - 1)
     value, names = table_of(table)
-    return Weighted(CrossEntropy(names)(x, value, noted(targets, *ROWS), mask), mask.sum())
+    return Weighted(CrossEntropy(names, soft_cap)(x, value, noted(targets, *ROWS), mask), mask.sum())

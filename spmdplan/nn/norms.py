@@ -1,4 +1,4 @@
-"""Normalisations of the residual stream. Their statistics are float32 at any compute dtype."""
+"""Normalisations over the last dimension. Their statistics are float32 at any compute dtype."""
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,16 @@ from spmdplan.ops.names import ROWS, named
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, scope: Scope, hidden: int, eps: float) -> None:
-        self.scale = scope.constant(1, embed=hidden)
-        self.eps = eps
+    """`name` is that of the dimension. With `plus_one` it multiplies by 1 + its parameter, which starts at 0."""
+
+    def __init__(self, scope: Scope, hidden: int, eps: float, *, name: str = "embed", plus_one: bool = False) -> None:
+        self.scale = scope.constant(0 if plus_one else 1, **{name: hidden})
+        self.eps, self.is_of_stream, self.plus_one = eps, name == "embed", plus_one
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = _unit(x.astype(jnp.float32), self.eps) * rounded(self.scale, x.dtype)
-        return named(y.astype(x.dtype), *ROWS, "embed")
+        y, scale = _unit(x.astype(jnp.float32), self.eps), rounded(self.scale, x.dtype)
+        y = (y * (1 + scale if self.plus_one else scale)).astype(x.dtype)
+        return named(y, *ROWS, "embed") if self.is_of_stream else y
 
 
 class LayerNorm(nnx.Module):

@@ -12,14 +12,16 @@ def positions(length: int) -> jax.Array:
     return Positions(length)()
 
 
-def rotate(x: jax.Array, frequencies: np.ndarray, at: jax.Array | None = None) -> jax.Array:
+def rotate(x: jax.Array, frequencies: np.ndarray, at: jax.Array | None = None, *, scale: float = 1.0) -> jax.Array:
     """Rotary embedding of `[batch, length, heads, head_dim]`. It pairs halves, as Hugging Face does.
 
-    `at` holds `[batch, length]` positions, if they are not those in the row.
+    `at` holds `[batch, length]` positions, if they are not those in the row. `scale` multiplies the result.
     """
     at = positions(x.shape[1]) if at is None else at
     angles = (at.astype(jnp.float32)[..., None] * frequencies.astype(np.float32))[..., None, :]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
+    if scale != 1:
+        cos, sin = scale * cos, scale * sin
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 

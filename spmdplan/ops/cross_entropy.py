@@ -29,8 +29,9 @@ _FLOAT16_LIFT = 256.0  # keeps a probability of one in a million above float16's
 _Saved = tuple[jax.Array, ...]  # the gradients of the input and of the table, and the table
 
 
-def logits_of(x: jax.Array, table: jax.Array) -> jax.Array:
-    return jnp.einsum("...e,ve->...v", x, table.astype(x.dtype), preferred_element_type=jnp.float32)
+def logits_of(x: jax.Array, table: jax.Array, soft_cap: float | None = None) -> jax.Array:
+    logits = jnp.einsum("...e,ve->...v", x, table.astype(x.dtype), preferred_element_type=jnp.float32)
+    return soft_cap * jnp.tanh(logits / soft_cap) if soft_cap else logits
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,11 @@ class CrossEntropy(FusedOp):
     """Takes the input, a `[vocab, embed]` table, the targets and their weights, and gives the weighted sum."""
 
     names: tuple[str, ...]  # the table's
+    soft_cap: float | None = None
 
     def reference(self, x: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
-        picked = jnp.take_along_axis(jax.nn.log_softmax(logits_of(x, table)), targets[..., None], -1)[..., 0]
+        logits = logits_of(x, table, self.soft_cap)
+        picked = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1)[..., 0]
         return -jnp.where(mask != 0, picked * mask, 0).sum()
 
     def declared(self, chip: Chip, x: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
@@ -60,7 +63,7 @@ class CrossEntropy(FusedOp):
         def forward(x: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array) -> tuple[jax.Array, _Saved]:
             cast = mode.pin(table.astype(x.dtype), mode.rules.spec(self.names))
             losses, dx, dtable = mode.per_device(
-                partial(_local, len(table), by_entry),
+                partial(_local, len(table), by_entry, self.soft_cap),
                 [(x, (*by_token, ())), (cast, table_spec), (targets, by_token), (mask, by_token)],
                 [(axes_of(by_token),), (by_entry, *by_token, ()), (axes_of(by_token), *table_spec)],
             )
@@ -99,7 +102,7 @@ def _cut_of(tokens: int, vocab: int) -> _Cut:
 
 
 def _local(
-    vocab: int, axes: Axes, x: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array
+    vocab: int, axes: Axes, cap: float | None, x: jax.Array, table: jax.Array, targets: jax.Array, mask: jax.Array
 ) -> list[jax.Array]:
     """One device's tokens against its part of the vocabulary: its share of the loss and of both gradients."""
     sizes = _cut_of(targets.size, len(table))
@@ -114,12 +117,14 @@ def _local(
 
     def visit_chunk(chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         x, targets, mask = chunk
-        scores = jnp.where(entries < vocab, dot("te,ve->tv", x, table), -jnp.inf)  # padding has no chance
+        logits = logits_of(x, table, cap)
+        scores = jnp.where(entries < vocab, logits, -jnp.inf)  # padding has no chance
         scores -= jax.lax.pmax(scores.max(-1, keepdims=True), axes)
         chosen = entries == targets[:, None]
         sums = jnp.stack([jnp.exp(scores).sum(-1), jnp.where(chosen, scores, 0).sum(-1)])
         total, picked = jax.lax.psum(sums, axes)
-        dscores = ((jnp.exp(scores) / total[:, None] - chosen) * (lift * mask[:, None])).astype(x.dtype)
+        dscores = (jnp.exp(scores) / total[:, None] - chosen) * (lift * mask[:, None])
+        dscores = (dscores * (1 - jnp.square(logits / cap)) if cap else dscores).astype(x.dtype)
         dx = (dot("tv,ve->te", dscores, table) / lift).astype(x.dtype)
         return jnp.where(mask != 0, (jnp.log(total) - picked) * mask, 0).sum(), dx, dscores
 

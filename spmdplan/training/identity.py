@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import MISSING, asdict, fields, replace
 from typing import Any
 
 from spmdplan.config.load import Config
@@ -42,11 +42,11 @@ def require_same_run(stored: Mapping[str, Any], wanted: Mapping[str, Any], confi
 def _unset_sizes(stored: Mapping[str, Any], config: Config) -> dict[str, Any]:
     """The run's values of the optional model keys that its checkpoint does not list. The run left those unset."""
     sizes = config.model.sizes
-    optional = [field.name for field in fields(sizes) if field.default is None]
-    keys = [key for key in optional if f"model.{key}" not in stored and getattr(sizes, key) is not None]
+    defaults = {field.name: field.default for field in fields(sizes) if field.default is not MISSING}
+    keys = {key: own for key, own in defaults.items() if f"model.{key}" not in stored and getattr(sizes, key) != own}
     if not keys:
         return {}
-    values = asdict(replace(sizes, **dict.fromkeys(keys)).checked(config.data.seq_len))
+    values = asdict(replace(sizes, **keys).checked(config.data.seq_len))
     return json.loads(json.dumps({f"model.{key}": values[key] for key in keys}))
 
 

@@ -14,7 +14,6 @@ from spmdplan.config.load import Config
 from spmdplan.config.schema import Optimizer
 from spmdplan.data.batches import positions_in_documents
 from spmdplan.layout.axes import LAYERS
-from spmdplan.nn.language_model import LANGUAGE_MODEL_STAGES
 from spmdplan.report.plan_report import ModelDescription
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
@@ -28,7 +27,7 @@ def precision_of(config: Config, platform: str) -> str:
 
 def objective_of(config: Config, precision: str) -> dict[str, Any]:
     """The arguments of `Objective`."""
-    model, stages = config.model, LANGUAGE_MODEL_STAGES
+    model, stages = config.model, config.model.build.stages_for(config.model.sizes)
     tokens = jax.ShapeDtypeStruct((config.train.global_batch, config.data.seq_len), jnp.int32)
     fields = ["inputs", "targets", "positions"] if config.data.mask_documents else ["inputs", "targets"]
     return {
@@ -94,7 +93,10 @@ def optimizer_of(table: Optimizer, steps: int) -> Any:
 
 
 def _matrices(state: nnx.State) -> Any:
-    """Which parameters decay. A stack of vectors is no matrix, and nor is a bias that is laid out by head."""
+    """Which parameters decay. A stack of vectors is no matrix, and nor is a bias that is laid out by head.
+
+    All of a model's stacks lie under `layers`.
+    """
 
     def is_matrix(path: tuple[Any, ...], parameter: nnx.Param) -> Any:
         names = parameter.get_metadata().get("out_sharding") or (None,) * parameter.ndim

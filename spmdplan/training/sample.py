@@ -16,7 +16,7 @@ _SHORTEST_ROW = 64
 @jax.jit
 def _next_logits(model: LanguageModel, tokens: jax.Array, last: jax.Array) -> jax.Array:
     x = jax.lax.dynamic_slice_in_dim(model.stream(tokens), last, 1, axis=1)
-    return logits(*model.unembed(x))[0, 0].astype(jnp.float32)
+    return logits(*model.unembed(x), model.logit_soft_cap)[0, 0].astype(jnp.float32)
 
 
 def continued(

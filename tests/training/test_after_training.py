@@ -122,9 +122,9 @@ def test_an_export_takes_a_dtype_and_fills_only_an_empty_folder(run):
 @pytest.mark.parametrize(
     ("settings", "tensors", "message"),
     [
-        ({"model_type": "mistral"}, {}, "model_type = 'mistral' is not supported"),
+        ({"model_type": "mamba"}, {}, "model_type = 'mamba' is not supported"),
         ({"attention_bias": True}, {}, "attention_bias = True is not supported"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, {}, "rope_type = 'yarn' is not supported"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, {}, "rope_type = 'dynamic' is not supported"),
         ({"auto_map": {"AutoModel": "code.Model"}}, {}, "auto_map"),
         ({"intermediate_size": 64}, {}, "and config.json means"),
         ({"tie_word_embeddings": True}, {}, "ties lm_head.weight to model.embed_tokens.weight, and they differ"),
