@@ -31,7 +31,7 @@ from spmdplan.storage.stored_run import StoredRun
 from spmdplan.training import evaluate as evaluation
 from spmdplan.training.feed import Feed, require_masking
 from spmdplan.training.sample import continued
-from spmdplan.training.trainer import Trainer
+from spmdplan.training.trainer import Trainer, as_started
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None 
     hosts.join()
     with naming(config), hosts.watching():
         loaded = hosts.together(lambda: _trainable(config, overrides))
+        if not fresh:
+            loaded = hosts.together(lambda: as_started(loaded))
         job = hosts.together(lambda: job_of(loaded, saved=None if plan is None else SavedPlan.read(plan)))
         if not job.plan.fits:
             _show(job.plan)

@@ -12,7 +12,7 @@ from typing import Any
 
 import tomli_w
 
-from spmdplan.config.model import Model, read_model
+from spmdplan.config.model import TRAINING_KEYS, Model, read_model
 from spmdplan.config.schema import TABLES, ClusterTable, Data, Optimizer, Pins, Train, read_table, shown, unknown_key
 from spmdplan.data.hub import is_local
 from spmdplan.data.text import decode
@@ -42,6 +42,11 @@ class Config:
     def tokenizer(self) -> str:
         return self.data.tokenizer or self.model.pretrained or BYTES
 
+    @property
+    def tokenizer_revision(self) -> str | None:
+        """A tokenizer from the model's own place on the hub is of the model's commit."""
+        return self.model.revision if self.tokenizer in (self.model.pretrained, self.model.config) else None
+
     def tables(self) -> dict[str, Any]:
         """The tables with defaults filled in, absolute paths, and the model's sizes in place of a preset."""
         tables = {"model": {"family": self.model.family, **asdict(self.model.sizes)}}
@@ -54,7 +59,11 @@ class Config:
         """The TOML that is kept in the run's folder. Its `train.out` is that folder, wherever it is moved."""
         tables = self.tables()
         if self.model.pretrained:
-            tables["model"] = {"pretrained": self.model.pretrained, "dropout": self.model.sizes.dropout}
+            revision = {"revision": self.model.revision} if self.model.revision else {}
+            beside = {key: value for key, value in tables["model"].items() if key in TRAINING_KEYS}
+            # A short name is found again from the model's type, and a class of the user's own is not.
+            family = {"family": self.model.family} if ":" in self.model.family else {}
+            tables["model"] = {**family, "pretrained": self.model.pretrained, **revision, **beside}
             map_paths(tables, os.path.abspath)
         tables["train"]["out"] = "."
         return tomli_w.dumps(tables)
@@ -80,6 +89,7 @@ def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
         tables, name = _read(Path(source).expanduser()), Path(source).stem
     else:
         raise InputError(f"a config is a path or a dict of tables, not {shown(source)}")
+    carried = _drop_replaced_model(tables, overrides or {})
     _override(tables, overrides or {})
     map_paths(_copied(tables), str)  # only to refuse URLs
     for key in tables:
@@ -87,7 +97,7 @@ def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
             raise InputError(unknown_key(str(key), "", ["model", *TABLES]))
     read: dict[str, Any] = {key: read_table(key, schema, tables.get(key, {})) for key, schema in TABLES.items()}
     out = Path(read["train"].out or Path("runs", name)).expanduser()
-    return Config(model=read_model(tables.get("model", {}), read["data"].seq_len), out=out, **read)
+    return Config(model=read_model(tables.get("model", {}), read["data"].seq_len, out, carried), out=out, **read)
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
@@ -169,7 +179,7 @@ def map_paths(tables: dict[str, Any], change: Callable[[str], str], folder: Path
     path_tests: dict[tuple[str, str], Callable[[str], bool]] = {
         **dict.fromkeys([("data", "path"), ("data", "eval_path"), ("train", "out")], lambda _: True),
         ("data", "tokenizer"): lambda value: value.strip().lower() != BYTES and is_local(value, folder),
-        ("model", "pretrained"): lambda value: is_local(value, folder),
+        **dict.fromkeys([("model", "pretrained"), ("model", "config")], lambda value: is_local(value, folder)),
         ("cluster", "device"): lambda value: is_hardware_file(folder / value),
     }
     for (name, key), is_path in path_tests.items():
@@ -177,10 +187,19 @@ def map_paths(tables: dict[str, Any], change: Callable[[str], str], folder: Path
             table[key] = changed(table[key], is_path)
 
 
+def _drop_replaced_model(tables: dict[str, Any], overrides: Mapping[str, Any]) -> list[str]:
+    """A model that is set replaces the file's sizes, which would otherwise override it or be refused.
+
+    Returns the keys of the file's `[model]` that are carried over to it.
+    """
+    is_replaced = any(overrides.get(f"model.{key}") for key in ("preset", "pretrained", "config"))
+    if not is_replaced or not isinstance(tables.get("model"), dict):
+        return []
+    tables["model"] = {key: value for key, value in tables["model"].items() if key in TRAINING_KEYS}
+    return [key for key in tables["model"] if f"model.{key}" not in overrides]
+
+
 def _override(tables: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    if (overrides.get("model.preset") or overrides.get("model.pretrained")) and isinstance(tables.get("model"), dict):
-        # Either replaces the file's sizes, which would otherwise override it or be refused.
-        tables["model"] = {key: value for key, value in tables["model"].items() if key == "dropout"}
     for dotted, value in overrides.items():
         *path, key = str(dotted).split(".")
         _require_within_limits(value, (*path, key), depth=len(path) + 1)

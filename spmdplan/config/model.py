@@ -4,18 +4,22 @@ import dataclasses
 import importlib
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import create_model
 
+from spmdplan.config.base import Base, config_base, pretrained_base
 from spmdplan.config.schema import Table, read_table, shown
 from spmdplan.config.values import Amount, Flag, Size, Text, Whole, within
-from spmdplan.data.hub import hub_file, read_json
 from spmdplan.errors import InputError, nearest_word, suggest
+
+# These say how a model is trained and not what it is, so they may stand beside `pretrained`.
+TRAINING_KEYS = ("dropout", "balance_loss", "capacity_factor")
 
 _KINDS: dict[Any, Any] = {int: Size, float: Amount, bool: Flag, str: Text}
 _KEPT = ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
@@ -28,12 +32,25 @@ class Model:
     preset: str | None
     build: Any  # a subclass of `spmdplan.nn.LanguageModel`
     sizes: Any  # an instance of its `sizes_type`
-    overridden: tuple[str, ...]  # the keys in which it differs from its preset
+    overridden: tuple[str, ...]  # the keys in which it differs from its preset or its `config`
     pretrained: str | None = None  # the folder or hub name of its first weights
-    kept: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # config.json's entries that export keeps
+    config: str | None = None  # the file, folder or hub name that gave only its sizes
+    base: Base | None = None  # the config.json of either
+
+    @property
+    def revision(self) -> str | None:
+        """At which files are fetched from the hub: a commit, which stays the same if its branch moves on."""
+        return (self.base.commit or self.base.revision) if self.base else None
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        """The entries of a pretrained model's config.json that export keeps."""
+        settings = self.base.settings if self.base and self.pretrained else {}
+        return {key: settings[key] for key in _KEPT if key in settings}
 
 
-def read_model(table: Any, seq_len: int) -> Model:
+def read_model(table: Any, seq_len: int, run: Path | None = None, carried: Collection[str] = ()) -> Model:
+    """`run` is the run's folder. The `carried` keys were written for another model, and count if this one has them."""
     if not isinstance(table, Mapping):
         raise InputError(f"model = {shown(table)} must be a table, [model]")
     given = {key: value for key, value in table.items() if value is not None}
@@ -41,13 +58,19 @@ def read_model(table: Any, seq_len: int) -> Model:
     family = None if family is None else str(family).strip()
     if family is not None and ":" not in family:
         family = family.lower()
-    if "pretrained" in given:
-        return _pretrained(family, given | ({} if preset is None else {"preset": preset}), seq_len)
+    named = read_table("model", _Named, {key: given.pop(key, None) for key in _Named.model_fields})
+    sources = {"pretrained": named.pretrained, "config": named.config, "preset": preset}
+    if len(keys := [key for key, value in sources.items() if value is not None]) > 1:
+        raise InputError(f"model.{keys[1]} cannot stand beside model.{keys[0]}, which gives the sizes; remove it")
+    if named.pretrained or named.config:
+        return _from_hub(family, named, given, seq_len, run, carried)
+    if named.revision:
+        raise InputError("model.revision is for model.pretrained or model.config; set one of them, or remove it")
     if family is None and preset is None:
-        misspelt = [key for key in given if nearest_word(str(key), ["family", "preset", "pretrained"])]
+        misspelt = [key for key in given if nearest_word(str(key), ["family", *sources])]
         hint = f" (did you mean model.{misspelt[0]} for it?)" if misspelt else ""
         raise InputError(
-            f"model.family, model.preset or model.pretrained is required{hint}; "
+            f"model.family, model.preset or model.pretrained is required{hint}, or else model.config; "
             f"the families are {', '.join(_families())}"
         )
 
@@ -57,32 +80,59 @@ def read_model(table: Any, seq_len: int) -> Model:
         family = _family_of(preset, family)
         inherited = dataclasses.asdict(_load(family).presets[preset])
     assert family is not None
+    return dataclasses.replace(_sized(family, inherited, given, seq_len, carried), preset=preset)
+
+
+def _sized(
+    family: str, inherited: Mapping[str, Any], given: Mapping[str, Any], seq_len: int, carried: Collection[str]
+) -> Model:
     build = _load(family)
-    values = dict(read_table("model", _schema(build.sizes_type), inherited | given))
-    overridden = tuple(key for key in given if inherited and values[key] != inherited[key])
-    return Model(family, preset, build, build.sizes_type(**values).checked(seq_len), overridden)
+    schema = _schema(build.sizes_type)
+    given = {key: value for key, value in given.items() if key in schema.model_fields or key not in carried}
+    values = dict(read_table("model", schema, {**inherited, **given}))
+    overridden = tuple(
+        key for key in given if inherited and values[key] != inherited.get(key, schema.model_fields[key].default)
+    )
+    return Model(family, None, build, build.sizes_type(**values).checked(seq_len), overridden)
 
 
-def _pretrained(family: str | None, given: dict[str, Any], seq_len: int) -> Model:
-    source = read_table("model", _Pretrained, {"pretrained": given.pop("pretrained")}).pretrained
-    if extra := [key for key in given if key != "dropout"]:
+class _Named(Table):
+    pretrained: Text | None = None
+    config: Text | None = None
+    revision: Text | None = None
+
+
+def _from_hub(
+    family: str | None, named: _Named, given: dict[str, Any], seq_len: int, run: Path | None, carried: Collection[str]
+) -> Model:
+    key, source = ("pretrained", named.pretrained) if named.pretrained else ("config", named.config)
+    assert source is not None
+    if named.pretrained and (extra := [own for own in given if own not in TRAINING_KEYS]):
         raise InputError(f"model.{extra[0]} cannot stand beside model.pretrained, which gives the sizes; remove it")
     try:
-        config = read_json(hub_file(source, "config.json"))
-        families = [family] if family else _families()
-        owners = {hub.model_type: name for name in families if (hub := _load(name).hub)}
-        if (kind := str(config.get("model_type"))) not in owners:
-            raise InputError(f"model_type = {kind!r} is not supported; use a model of type {' or '.join(owners)}")
-        hub = _load(owners[kind]).hub
-        hub.require(config, quantization_config=(), auto_map=({},))
-        model = read_model({"family": owners[kind], **hub.sizes(config), **given}, seq_len)
+        base = pretrained_base(source, named.revision) if named.pretrained else config_base(source, named.revision, run)
+        owner = _owner(base.settings, [family] if family else _families())
+        hub = _load(owner).hub
+        hub.check_auto_map(base.settings)
+        model = _sized(owner, hub.sizes(base.settings), given, seq_len, carried)
     except InputError as error:
-        raise InputError(f"model.pretrained = {source!r}: {error}") from None
-    return dataclasses.replace(model, pretrained=source, kept={key: config[key] for key in _KEPT if key in config})
+        raise InputError(f"model.{key} = {source!r}: {error}") from None
+    overridden = () if named.pretrained else model.overridden
+    return dataclasses.replace(
+        model, overridden=overridden, pretrained=named.pretrained, config=named.config, base=base
+    )
 
 
-class _Pretrained(Table):
-    pretrained: Text
+def _owner(settings: Mapping[str, Any], families: Collection[str]) -> str:
+    """The family that reads this config.json."""
+    owners = {kind: name for name in families if (hub := _load(name).hub) for kind in hub.model_types}
+    if not owners:
+        raise InputError(f"model.family = {min(families)!r} does not say how Hugging Face stores it; give it a `hub`")
+    if (kind := settings.get("model_type")) is None:
+        raise InputError(f"it has no model_type; name a Hugging Face config.json of type {' or '.join(owners)}")
+    if str(kind) not in owners:
+        raise InputError(f"model_type = {kind!r} is not supported; use a model of type {' or '.join(owners)}")
+    return owners[kind]
 
 
 @cache

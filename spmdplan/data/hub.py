@@ -16,7 +16,8 @@ def is_local(source: str, folder: Path = Path()) -> bool:
     return not is_name or os.path.exists(folder / source)
 
 
-def hub_file(source: str, name: str) -> Path:
+def hub_file(source: str, name: str, revision: str | None = None) -> Path:
+    """`revision` is a branch, a tag or a commit on the hub."""
     if is_local(source):
         if not (folder := Path(source).expanduser()).is_dir():
             raise InputError(f"{source} is not a folder")
@@ -27,16 +28,22 @@ def hub_file(source: str, name: str) -> Path:
     from huggingface_hub import errors, hf_hub_download  # slow to import
 
     try:
-        return Path(hf_hub_download(source, name))
+        return Path(hf_hub_download(source, name, revision=revision))
     except (OSError, ValueError, errors.EntryNotFoundError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"{source} is no folder here, and its {name} cannot be had from the hub: {cause}") from None
+        file = f"{name} at revision {revision!r}" if revision else name
+        raise InputError(f"{source} is no folder here, and its {file} cannot be had from the hub: {cause}") from None
 
 
-def optional_file(source: str, name: str) -> Path | None:
+def commit_of(fetched: Path) -> str | None:
+    """The hub's client keeps a file in a folder that is named after its commit."""
+    return fetched.parent.name if re.fullmatch(r"[0-9a-f]{40}", fetched.parent.name) else None
+
+
+def optional_file(source: str, name: str, revision: str | None = None) -> Path | None:
     """None on any failure, since offline or behind a mirror a missing file looks like any other failure."""
     try:
-        return hub_file(source, name)
+        return hub_file(source, name, revision)
     except InputError:
         return None
 

@@ -103,8 +103,8 @@ class _Trained(Tokenizer):
             (folder / name).write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def open_tokenizer(source: str) -> Tokenizer:
-    """`source` is "bytes", a tokenizer.json, a folder that holds one, or a name on the hub."""
+def open_tokenizer(source: str, revision: str | None = None) -> Tokenizer:
+    """`source` is "bytes", a tokenizer.json, a folder that holds one, or a name on the hub, at `revision`."""
     if source.strip().lower() == BYTES:
         return _Bytes()
     path = Path(source).expanduser()
@@ -114,6 +114,6 @@ def open_tokenizer(source: str) -> Tokenizer:
     elif is_local(source) and not path.is_dir():
         raise InputError(f"the tokenizer {source} does not exist")
     else:
-        main, home = hub_file(source, _MAIN), source
-    settings = {name: file for name in _SETTINGS if home and (file := optional_file(home, name))}
-    return _Trained(main, settings, optional_file(home, _TEMPLATE) if home else None)
+        main, home = hub_file(source, _MAIN, revision), source
+    settings = {name: file for name in _SETTINGS if home and (file := optional_file(home, name, revision))}
+    return _Trained(main, settings, optional_file(home, _TEMPLATE, revision) if home else None)

@@ -57,7 +57,7 @@ def misfit_text(plan: PlanReport) -> str:
 
 def title(plan: PlanReport) -> str:
     model, cluster = plan.model, plan.cluster
-    name = (model.preset or model.pretrained or model.family) if model else "a model"
+    name = (model.preset or model.pretrained or model.config or model.family) if model else "a model"
     return f"Plan for {name}, {plan.parameters:,} parameters, on {cluster.devices:,} x {cluster.device}"
 
 

@@ -25,12 +25,14 @@ class ModelDescription:
     preset: str | None
     pretrained: str | None
     sizes: Mapping[str, Any]  # by key of `[model]`; each family has keys of its own
-    overridden: tuple[str, ...]  # the sizes that differ from the preset's
+    overridden: tuple[str, ...]  # the sizes that differ from those of the preset or of `config`
     seq_len: int
     global_batch: int
     mask_documents: bool
     precision: str
     gradient_dtype: str
+    config: str | None = None
+    revision: str | None = None  # the commit of `pretrained` or `config`, if that is on the hub
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"sizes": copy.deepcopy(dict(self.sizes)), "overridden": list(self.overridden)}

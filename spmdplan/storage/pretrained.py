@@ -39,8 +39,14 @@ class Pretrained:
     """A model's safetensors files. Every name and shape is checked at once, and each weight is read when asked for."""
 
     def __init__(self, model: Model, shapes: Mapping[str, Shape]) -> None:
-        assert model.pretrained is not None
+        assert model.pretrained is not None and model.base is not None
+        self._revision = model.revision
         self._source, self._hub, self._shapes = model.pretrained, model.build.hub, shapes
+        if model.base.settings.get("quantization_config") is not None:
+            raise self._error(
+                "its config.json has a quantization_config, and quantized weights are not supported; "
+                "name a copy in 16 or 32 bits, or use model.config for these sizes with random weights"
+            )
         tensors = hub_tensors(model, shapes)
         self._tensor_of: dict[str, HubTensor] = {path: tensor for tensor in tensors for path in tensor.paths}
         wanted = {name: tensor.shape(shapes) for tensor in tensors for name in tensor.names(shapes)}
@@ -84,14 +90,17 @@ class Pretrained:
         return stack
 
     def _files(self) -> list[Path]:
-        if single := optional_file(self._source, SINGLE):
+        if single := optional_file(self._source, SINGLE, self._revision):
             return [single]
-        if not (index := optional_file(self._source, INDEX)):
-            raise self._error(f"neither {SINGLE} nor {INDEX} can be had, and pickled weights are never loaded")
+        if not (index := optional_file(self._source, INDEX, self._revision)):
+            raise self._error(
+                f"neither {SINGLE} nor {INDEX} can be had, and pickled weights are never loaded; "
+                "for its sizes with random weights, name it as model.config instead"
+            )
         homes = read_json(index).get("weight_map")
         if not isinstance(homes, dict) or not all(isinstance(n, str) and Path(n).name == n for n in homes.values()):
             raise self._error(f"{INDEX} must have a weight_map that names files beside it")
-        return [hub_file(self._source, name) for name in sorted(set(homes.values()))]
+        return [hub_file(self._source, name, self._revision) for name in sorted(set(homes.values()))]
 
     def _register(self, file: Path, stored: str, entry: Any, wanted: Mapping[str, Shape]) -> None:
         """Checks the tensor that the file calls `stored`, and records where it is."""

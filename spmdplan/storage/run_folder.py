@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spmdplan.config.base import RUN_COPY, Base
 from spmdplan.config.values import whole_number
 from spmdplan.data.tokenizer import FILES, Tokenizer
 from spmdplan.errors import InputError
@@ -66,8 +67,13 @@ class Folder:
             hosts.together(lambda: self._wait_for_token(token) if is_shared and not hosts.is_first() else None)
             yield
 
-    def begin(self, step: int, plan: Mapping[str, Any], config: str, tokenizer: Tokenizer | None) -> None:
-        """Prepares the folder for the step after `step`. If `step` is 0, an earlier run is moved aside."""
+    def begin(
+        self, step: int, plan: Mapping[str, Any], config: str, tokenizer: Tokenizer | None, base: Base | None = None
+    ) -> None:
+        """Prepares the folder for the step after `step`. If `step` is 0, an earlier run is moved aside.
+
+        `base` is what `model.config` names.
+        """
         with self._writing():
             if step == 0:
                 self._move_aside()
@@ -79,6 +85,8 @@ class Folder:
                 self._end_metrics_at(step)
             self._replace(_PLAN, json.dumps(plan, indent=2) + "\n")
             self._replace(_CONFIG, config)
+            if base:
+                self._replace(RUN_COPY, base.text())
             if tokenizer:
                 self._save_tokenizer(tokenizer)
 
@@ -114,8 +122,8 @@ class Folder:
     def _move_aside(self) -> None:
         """Moves only the run's own names, since the folder may hold the user's files too."""
         records = self.path / _PLAN, self.path / _CONFIG, self.metrics
-        subfolders = self.checkpoints, self.tokenizer, self.tensorboard, self.profile
-        earlier = [path for path in (*subfolders, *records) if _holds_anything(path)]
+        others = self.checkpoints, self.tokenizer, self.tensorboard, self.profile, self.path / RUN_COPY
+        earlier = [path for path in (*others, *records) if _holds_anything(path)]
         if not earlier:
             return
         if not any(path in records for path in earlier) and not self.steps():

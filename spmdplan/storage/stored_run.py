@@ -32,6 +32,7 @@ class _Tables(BaseModel):
 
 class _Origin(BaseModel):
     source: str
+    commit: str | None = None
     kept: dict[str, Any]
 
 

@@ -47,7 +47,7 @@ class Sources:
         if self.has_read_text or self._config.data.tokenizer:
             is_known = True
         elif pretrained := self._config.model.pretrained:
-            is_known = optional_file(pretrained, "tokenizer.json") is not None
+            is_known = optional_file(pretrained, "tokenizer.json", self._config.tokenizer_revision) is not None
         else:
             is_known = bool(self._token_files) and self._beyond_bytes() is None
         return self._tokenizer if is_known else None
@@ -55,7 +55,7 @@ class Sources:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         try:
-            return open_tokenizer(self._config.tokenizer)
+            return open_tokenizer(self._config.tokenizer, self._config.tokenizer_revision)
         except InputError as error:
             advice = "" if self._config.data.tokenizer else '; name another, such as "bytes"'
             raise InputError(f"data.tokenizer: {error}{advice}") from None

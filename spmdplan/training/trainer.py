@@ -1,8 +1,9 @@
 """One start of a run, from its folder as it is found to its last step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +33,24 @@ from spmdplan.training.saver import Saver
 from spmdplan.training.signals import stop_requests
 
 
+def as_started(config: Config) -> Config:
+    """With no `model.revision`, a fine-tuning resumes from the commit that it began with, though the head has moved."""
+    base = config.model.base
+    if base and base.commit and not base.revision and (about := _begun_from_same_source(config)):
+        model = replace(config.model, base=replace(base, commit=about["pretrained"].get("commit")))
+        return replace(config, model=model)
+    return config
+
+
+def _begun_from_same_source(config: Config) -> Mapping[str, Any] | None:
+    """The description of the newest checkpoint, if its run has the same `model.pretrained`."""
+    folder = Folder(config.out)
+    if not config.model.pretrained or not (steps := folder.steps()):
+        return None
+    about = open_checkpoint(folder, steps[-1]).about
+    return about if about["pretrained"] and about["pretrained"]["source"] == config.model.pretrained else None
+
+
 class Trainer:
     """The constructor opens and checks all that the run reads. Only `run` writes to the run's folder."""
 
@@ -55,12 +74,11 @@ class Trainer:
 
     def _pretrained_fingerprint(self) -> str | None:
         """A resume that names the same source takes this from its checkpoint, and so need not fetch the weights."""
-        if (source := self._config.model.pretrained) is None:
+        if self._config.model.pretrained is None:
             return None
-        if not self._is_fresh and (steps := self.folder.steps()):
-            about = open_checkpoint(self.folder, steps[-1]).about
-            if about["pretrained"] and about["pretrained"]["source"] == source:
-                return about["identity"]["model.pretrained"]
+        about = None if self._is_fresh else _begun_from_same_source(self._config)
+        if about and about["pretrained"].get("commit") == self._config.model.revision:
+            return about["identity"]["model.pretrained"]
         return self._pretrained.fingerprint()
 
     def require_same_on_all_hosts(self) -> None:
@@ -87,7 +105,8 @@ class Trainer:
         with ExitStack() as stack:
             poll = stack.enter_context(stop_requests())
             state = Portable(program).state(earlier) if earlier else self._first_state(program)
-            hosts.on_first(lambda: folder.begin(done, self._plan.to_dict(), config.text(), self._tokenizer))
+            base = config.model.base if config.model.config else None
+            hosts.on_first(lambda: folder.begin(done, self._plan.to_dict(), config.text(), self._tokenizer, base))
             if table.jit:
                 program.compile()
 
@@ -99,7 +118,11 @@ class Trainer:
                 if table.tensorboard:
                     sinks.append(stack.enter_context(tensorboard(folder.tensorboard, done + 1)))
             recorder = Recorder(sinks, schedule_of(config.optimizer, self._steps, np), tokens, done, updates)
-            origin = config.model.pretrained and {"source": config.model.pretrained, "kept": config.model.kept}
+            origin = config.model.pretrained and {
+                "source": config.model.pretrained,
+                "commit": config.model.revision,
+                "kept": config.model.kept,
+            }
             about = {"identity": self._identity, "config": config.tables(), "pretrained": origin}
             saver = Saver(folder, table, Portable(program), about, file.sync if file else lambda: None)
 
