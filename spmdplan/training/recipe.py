@@ -56,6 +56,8 @@ def description_of(config: Config, precision: str) -> ModelDescription:
         family=model.family,
         preset=model.preset,
         pretrained=model.pretrained,
+        config=model.config,
+        revision=model.revision,
         sizes=asdict(model.sizes),
         overridden=tuple(model.overridden),
         seq_len=config.data.seq_len,
