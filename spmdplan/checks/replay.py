@@ -11,6 +11,7 @@ from spmdplan.checks.hlo_module import Computation, Instruction, Module, taken_s
 from spmdplan.checks.op_times import FREE, OpTimes, Transfer
 from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Cluster
+from spmdplan.ops.attention_kernels.blockwise import mean_turns
 from spmdplan.report.audit_report import Cause, CostlyOp, Lanes, LaneSpan, Replay, Wait
 from spmdplan.runtime.layers import PASSES
 
@@ -142,7 +143,7 @@ class _Player:
             branches = map(self.turn, module.branches(op))
             runs, inner = float(taken_share(op)), max(branches, key=lambda branch: branch.seconds)
         elif op.opcode == "while":
-            runs, inner = module.trips(op), self.turn(module.called(op, "body"))
+            runs, inner = mean_turns(op.scope) or module.trips(op), self.turn(module.called(op, "body"))
         else:
             runs, inner = 1, self.turn(module.called(op, "to_apply"))
         if inner.uses_links and turn.links:

@@ -14,7 +14,7 @@ import spmdplan
 from spmdplan import nn
 from spmdplan.data.batches import positions_in_documents
 from spmdplan.ops.attention import attention_work
-from spmdplan.ops.attention_kernels.blockwise import blockwise
+from spmdplan.ops.attention_kernels.blockwise import blockwise, mean_turns
 from spmdplan.ops.attention_kernels.cudnn import cudnn, cudnn_flops, stand_in
 from spmdplan.ops.attention_kernels.plain import Scoring, plain, worked_pairs
 from spmdplan.ops.attention_kernels.splash import splash, splash_call
@@ -72,6 +72,13 @@ def test_neither_pass_of_the_blockwise_kernel_reads_a_block_outside_the_window()
     v[:, :128] = np.nan  # which a masked score would not hide
     out, dq, *_ = jax.jit(partial(both_ways, partial(blockwise, scoring=Scoring(129))))(q, k, v)
     assert np.isfinite(out[:, 256:]).all() and np.isfinite(dq[:, 256:]).all()
+
+
+@pytest.mark.every_jax
+def test_the_blockwise_kernels_compiled_loops_tell_a_replay_how_many_turns_they_take():
+    text = jax.jit(partial(both_ways, partial(blockwise, scoring=Scoring(129)))).lower(*heads(384)).compile().as_text()
+    turns = map(mean_turns, re.findall(r' while\(.*op_name="([^"]*)"', text))
+    assert list(filter(None, turns)) == [5 / 3] * 2
 
 
 @pytest.mark.parametrize("kernel", [plain, blockwise])

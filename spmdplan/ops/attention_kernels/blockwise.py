@@ -1,5 +1,6 @@
 """Flash attention in plain XLA, for any device that has no kernel of its own."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.layout.rules import ceil_div
-from spmdplan.ops.attention_kernels.plain import MASKED, USUAL, Scoring, Starts, float32_dot, lengthened
+from spmdplan.ops.attention_kernels.plain import MASKED, USUAL, Scoring, Starts, float32_dot, lengthened, visited_blocks
 from spmdplan.ops.remat import ATTENTION
+
+_TURNS = "visits_"
 
 
 def block_length(length: int) -> int:
@@ -49,13 +52,21 @@ def _scores(
 
 
 def _over_visible(
-    visit: Callable[..., Any], scoring: Scoring, block: int, starts: Starts, i: jax.Array, running: Any
+    visit: Callable[..., Any], scoring: Scoring, k: jax.Array, starts: Starts, i: jax.Array, running: Any
 ) -> Any:
     """Visits the blocks of keys that block i's queries can see: within the window, from their earliest document on."""
+    blocks, block = len(k), k.shape[-2]
     first = 0 if starts is None else jnp.clip(_least(starts[i]) // block, 0, i)
     if scoring.window:
         first = jnp.maximum(first, i - ceil_div(scoring.window - 1, block))
-    return jax.lax.fori_loop(first, i + 1, visit, running)
+    with jax.named_scope(f"{_TURNS}{visited_blocks(blocks, scoring.window, block)}_in_{blocks}"):
+        return jax.lax.fori_loop(first, i + 1, visit, running)
+
+
+def mean_turns(scope: str) -> float | None:
+    """From the name of a compiled loop of `_over_visible`, how many turns it takes where a row is one document."""
+    found = re.search(rf"{_TURNS}(\d+)_in_(\d+)\)*/while$", scope)
+    return int(found[1]) / int(found[2]) if found else None
 
 
 # Under `vmap` it gives one value for all entries. A loop with a bound for each would copy its whole state every turn.
@@ -77,7 +88,7 @@ def _flash_forward(
 
         zeros = jnp.zeros((*q.shape[1:-1], v.shape[-1]), jnp.float32)
         top, total, out = _over_visible(
-            visit, scoring, k.shape[-2], starts, i, (zeros[..., :1] + MASKED, zeros[..., :1], zeros)
+            visit, scoring, k, starts, i, (zeros[..., :1] + MASKED, zeros[..., :1], zeros)
         )
         return (out / total).astype(q.dtype), (top + jnp.log(total))[..., 0]
 
@@ -105,7 +116,7 @@ def _flash_backward(scoring: Scoring, saved: tuple[Any, ...], dout: jax.Array) -
                 dv.at[j].set(dv[j] + float32_dot("bhqk,bhqd->bhkd", weights, dout[i])),
             )
 
-        dq, dk, dv = _over_visible(visit, scoring, k.shape[-2], starts, i, (jnp.zeros(q.shape[1:], jnp.float32), *sums))
+        dq, dk, dv = _over_visible(visit, scoring, k, starts, i, (jnp.zeros(q.shape[1:], jnp.float32), *sums))
         return (dk, dv), dq.astype(q.dtype)
 
     zeros = {shape: jnp.zeros(shape, jnp.float32) for shape in dict.fromkeys([k.shape, v.shape])}

@@ -54,10 +54,13 @@ def visible_pairs(length: int, window: int | None) -> float:
 
 def worked_pairs(length: int, window: int | None, block: int) -> float:
     """How many a kernel works out, if it skips each block that is masked whole. A window never adds to them."""
-    blocks = ceil_div(length, block)
-    skipping = max(blocks - 1 - ceil_div((window or length) - 1, block), 0)  # the blocks of queries that skip any
-    visited = (blocks * (blocks + 1) - skipping * (skipping + 1)) // 2
-    return min(visited * block**2, length**2 / 2)
+    return min(visited_blocks(ceil_div(length, block), window, block) * block**2, length**2 / 2)
+
+
+def visited_blocks(blocks: int, window: int | None, block: int) -> int:
+    """Of the `blocks` x `blocks` blocks of one head's scores, those that the mask does not cover whole."""
+    skipping = max(blocks - 1 - ceil_div(window - 1, block), 0) if window else 0  # the blocks of queries that skip any
+    return (blocks * (blocks + 1) - skipping * (skipping + 1)) // 2
 
 
 def lengthened(x: jax.Array, length: int) -> jax.Array:
