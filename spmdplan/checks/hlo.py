@@ -40,8 +40,8 @@ def collectives_in(text: str, mesh_shape: Mapping[str, int]) -> list[CompiledCol
         for op in computation.values():
             if op.opcode in KINDS:
                 yield from read(op, math.ceil(count))
-            elif op.opcode == "while":
-                yield from walk(module.called(op, "body"), count * module.trips(op))
+            elif op.opcode == "while" and (trips := module.trips(op)):
+                yield from walk(module.called(op, "body"), count * trips)
             elif op.opcode == "conditional":
                 for branch in module.branches(op):
                     yield from walk(branch, count * taken_share(op))

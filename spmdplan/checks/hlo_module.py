@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
+from spmdplan.ops.expert_kernels.room import OVERFLOW
 from spmdplan.runtime.ticks import GATE
 
 _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
@@ -78,7 +79,12 @@ class Module:
             yield from self.parts(part, inside)
 
     def trips(self, loop: Instruction) -> int:
-        """A scan compares its counter with one constant. Any other loop is counted once."""
+        """A scan compares its counter with one constant. Any other loop is counted once.
+
+        The experts are taken to have an even load, under which their overflow loops do not turn.
+        """
+        if loop.scope.endswith(f"{OVERFLOW}/while"):
+            return 0
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.line):
             return int(known[1])
         condition = self.called(loop, "condition")

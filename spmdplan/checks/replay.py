@@ -143,7 +143,8 @@ class _Player:
             branches = map(self.turn, module.branches(op))
             runs, inner = float(taken_share(op)), max(branches, key=lambda branch: branch.seconds)
         elif op.opcode == "while":
-            runs, inner = mean_turns(op.scope) or module.trips(op), self.turn(module.called(op, "body"))
+            runs = mean_turns(op.scope) or module.trips(op)
+            inner = self.turn(module.called(op, "body") if runs else {})
         else:
             runs, inner = 1, self.turn(module.called(op, "to_apply"))
         if inner.uses_links and turn.links:

@@ -114,6 +114,10 @@ class Segment:
     def ops(self) -> list[Op]:
         return self.forward + self.backward
 
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(op.kernel and op.kernel.shares_out for op in self.forward)
+
     @property
     def streams(self) -> list[Tensor]:
         """All that it takes from its neighbours and hands to them, forward and backward."""

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from spmdplan.errors import InputError
 from spmdplan.graph.complete import Classes
 from spmdplan.graph.cuts import Cuts
+from spmdplan.graph.experts import ExpertUse, expert_use
 from spmdplan.graph.flatten import downstream, needed, tensor_of
 from spmdplan.graph.ops import Op, Segment, Tensor
 from spmdplan.graph.optimizer import treats_layers_alike
 from spmdplan.graph.segments import Arguments, Results, trace_segment
 from spmdplan.graph.sequence import sequence_sizes
-from spmdplan.layout.axes import BATCH, LAYERS, LENGTH
+from spmdplan.layout.axes import BATCH, EXPERT_AXES, EXPERTS, LAYERS, LENGTH, Axes
 from spmdplan.layout.cluster import Chip
 from spmdplan.layout.strategy import Remat
 from spmdplan.model.keys import Given
@@ -79,6 +80,21 @@ class Graph:
         """The model's attention kernels, by the names that people see."""
         kernels = (op.kernel for segment in self.segments for op in segment.forward if op.kernel)
         return {kernel.name: kernel.attention for kernel in kernels if kernel.attention}
+
+    @cached_property
+    def experts(self) -> ExpertUse:
+        depths = dict(zip(self.layers(), (stack.layers for stack in self.objective.stacks)))
+        return expert_use(self.segments, [depths.get(segment, 1) for segment in self.segments])
+
+    @cached_property
+    def expert_paths(self) -> frozenset[str]:
+        """The parameters that `ep` shares out."""
+        named = (path for path, tensor in self.parameters.items() if EXPERTS in tensor.names)
+        return frozenset(named if self.experts.counts else ())
+
+    def usable(self, axes: Axes) -> Axes:
+        """For a message, which names no axis for experts unless the model has some."""
+        return tuple(axis for axis in axes if self.experts.counts or axis not in EXPERT_AXES)
 
     @cached_property
     def lengths(self) -> list[int]:

@@ -9,6 +9,7 @@ Axes = tuple[str, ...]
 
 # The logical names that mean something outside a model: a batch's rows, a row's tokens, and a stack's layers.
 BATCH, LENGTH, LAYERS = "batch", "length", "layers"
+EXPERTS = "experts"  # likewise, in a model whose experts are those of `spmdplan.nn`
 
 
 class Holding(Enum):
@@ -26,14 +27,17 @@ class Axis:
     holds: Holding
     # Its place in the mesh, from the outermost. An axis that sends more often, or hides less of it, belongs further in.
     depth: int
+    # A logical name of weights, of which each device along the axis computes with its own part, whatever it `holds`.
+    shares_out: str | None = None
 
 
 AXES = (
     Axis("dp", splits=BATCH, holds=Holding.COPY, depth=1),
     Axis("fsdp", splits=BATCH, holds=Holding.PIECE, depth=2),
-    Axis("tp", splits=None, holds=Holding.OWN_PART, depth=4),
-    Axis("cp", splits=LENGTH, holds=Holding.COPY, depth=3),
+    Axis("tp", splits=None, holds=Holding.OWN_PART, depth=5),
+    Axis("cp", splits=LENGTH, holds=Holding.COPY, depth=4),
     Axis("pp", splits=LAYERS, holds=Holding.OWN_PART, depth=0),
+    Axis("ep", splits=BATCH, holds=Holding.COPY, depth=3, shares_out=EXPERTS),
 )
 
 
@@ -49,6 +53,9 @@ def axes_that_split(name: str | None) -> Axes:
 AXIS_NAMES = tuple(axis.name for axis in AXES)  # in the order that people read them
 MESH_AXES = _in_mesh_order(lambda axis: True)
 ROW_AXES = axes_that_split(BATCH)
+EXPERT_AXES = _in_mesh_order(lambda axis: axis.shares_out == EXPERTS)
+# These only split rows. A device's work is the same whichever does, and they differ in how they share out the state.
+SHARING_AXES = tuple(axis for axis in ROW_AXES if axis not in EXPERT_AXES)
 # Along these, devices see other tokens. The step numbers its replicas in this order, so the length's axis comes last.
 DATA_AXES = ROW_AXES + axes_that_split(LENGTH)
 COPY_AXES = _in_mesh_order(lambda axis: axis.holds is Holding.COPY)
@@ -60,7 +67,7 @@ def _mesh_orders() -> tuple[Axes, ...]:
     """Where a pipeline belongs among the axes that split rows depends on the microbatches, so each place is priced."""
     pipeline = axes_that_split(LAYERS)
     others = tuple(axis for axis in MESH_AXES if axis not in pipeline)
-    return tuple((*others[:at], *pipeline, *others[at:]) for at in range(len(ROW_AXES) + 1))
+    return tuple((*others[:at], *pipeline, *others[at:]) for at in range(len(SHARING_AXES) + 1))
 
 
 MESH_ORDERS = _mesh_orders()  # outermost first: neighbours on the last axis are neighbours in the machine

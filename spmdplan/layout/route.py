@@ -6,10 +6,11 @@ and `audit` expects the collectives that it lists.
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import NamedTuple
 
-from spmdplan.layout.axes import COPY_AXES, GATHER_AXES, ROW_AXES, Axes
-from spmdplan.layout.rules import Shape, Spec, added_axes, ceil_div
+from spmdplan.layout.axes import COPY_AXES, EXPERT_AXES, GATHER_AXES, ROW_AXES, Axes
+from spmdplan.layout.rules import Shape, Spec, added_axes, axes_of, ceil_div
 from spmdplan.layout.strategy import Strategy
 
 
@@ -33,12 +34,22 @@ class Placement:
         """Where the dimensions of one layer start, or those of the whole parameter if it is in no stack."""
         return 1 if self.stacked else 0
 
+    @property
+    def expert_axes(self) -> Axes:
+        """Those that split both the rows and this weight. Its gradient is not summed over them."""
+        return expert_axes_of(self.compute)
+
     def arranged_shape(self, strategy: Strategy) -> Shape:
         """Its shape in the step. Interleaving reorders a stack by stage, which takes the empty places along."""
         if not self.stacked or strategy.chunks == 1:
             return self.shape
         runs = strategy.pp * strategy.chunks
         return (runs * ceil_div(self.shape[0], runs), *self.shape[1:])
+
+
+@cache
+def expert_axes_of(spec: Spec) -> Axes:
+    return tuple(axis for axis in axes_of(spec) if axis in EXPERT_AXES)
 
 
 class When(Enum):
@@ -102,8 +113,10 @@ class Route(NamedTuple):
 
 def route_of(place: Placement, strategy: Strategy, replica_axes: Axes, gradient_dtype: str) -> Route:
     """`replica_axes` are those along which each device differentiates its own part of the batch."""
-    sums = _sums(place, strategy, replica_axes, gradient_dtype) if place.trained else ()
-    unreplicated = tuple(axis for axis in strategy.active(ROW_AXES) if axis not in replica_axes)
+    own = place.expert_axes
+    summed = tuple(axis for axis in replica_axes if axis not in own) if own else replica_axes
+    sums = _sums(place, strategy, summed, gradient_dtype) if place.trained else ()
+    unreplicated = tuple(axis for axis in strategy.active(ROW_AXES) if axis not in replica_axes + own)
     return Route(place, _moves(place, strategy), sums, unreplicated)
 
 

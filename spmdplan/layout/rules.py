@@ -33,6 +33,9 @@ class Rules:
         kept = ((name, tuple(axis for axis in axes if axis not in gone)) for name, axes in self.pairs)
         return Rules(tuple((name, axes) for name, axes in kept if axes))
 
+    def only(self, axes: Iterable[str]) -> "Rules":
+        return self.without({axis for _, own in self.pairs for axis in own}.difference(axes))
+
 
 def ways(axes: Iterable[str], sizes: AxisSizes) -> int:
     """How many pieces these axes cut a dimension into."""

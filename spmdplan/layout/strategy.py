@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from spmdplan.layout.axes import AXIS_NAMES, COPY_AXES, MESH_AXES, ROW_AXES, Axes
+from spmdplan.layout.axes import AXIS_NAMES, COPY_AXES, MESH_AXES, ROW_AXES, SHARING_AXES, Axes
 from spmdplan.layout.rules import ways
 
 Remat = Literal["none", "selective", "full"]
@@ -54,15 +54,15 @@ class Strategy:
 
     @cached_property
     def model_sizes(self) -> tuple[int, ...]:
-        """The sizes of the axes that do not split rows. With them, a device's work depends only on its rows."""
-        return tuple([size for axis, size in self.sizes.items() if axis not in ROW_AXES])
+        """The sizes of the axes that do more than split rows. With them, a device's work depends only on its rows."""
+        return tuple([size for axis, size in self.sizes.items() if axis not in SHARING_AXES])
 
     @property
     def zero_axes(self) -> Axes:
         """The axes over which ZeRO shards the master weights and moments."""
         return self.active(COPY_AXES) if self.zero else ()
 
-    # Tensor, context and pipeline parallelism each have a mechanism of their own, which reads its size here.
+    # Tensor, context, pipeline and expert parallelism each have a mechanism of their own, which reads its size here.
 
     @property
     def tp(self) -> int:
@@ -75,6 +75,10 @@ class Strategy:
     @property
     def pp(self) -> int:
         return self.sizes["pp"]
+
+    @property
+    def ep(self) -> int:
+        return self.sizes["ep"]
 
     @property
     def chunks(self) -> int:

@@ -11,6 +11,8 @@ from jax.interpreters import ad, batching
 
 from spmdplan.errors import InputError
 
+DEVICES = "devices"  # among the sizes that a kernel's `work` is given: how many devices share out its experts
+
 
 @dataclass(frozen=True)
 class Work:
@@ -30,6 +32,7 @@ class Work:
     # Where remat keeps its result, that may have been widened, and under cp its inputs are kept as they were exchanged:
     kept_bytes: int = 0  # what they take beyond their own size
     exchanged_again: tuple[int, ...] = ()  # by the backward pass
+    shared_out: tuple[tuple[str, int], ...] = ()  # the dtype and bytes of each all-to-all over `Kernel.shares_out`
 
 
 class Attention(NamedTuple):
@@ -51,7 +54,9 @@ class Kernel:
     spans: str = ""  # a letter whose entries it mixes, and across which it communicates by itself under cp
     # (k, h): each entry of k serves a run of h, so k is split only in step with h.
     groups: tuple[str, str] | None = None
-    normalises: str = ""  # a letter over which it takes a softmax
+    normalises: str = ""  # a letter over which it adds up statistics, as a softmax does
+    # (x, k): each token uses k of the entries of x. It sends tokens to them by itself, so x may share an axis with them.
+    shares_out: tuple[str, str] | None = None
     transposes: int = 0  # where autodiff makes a per-device kernel's backward pass: how many inputs the two share
 
     attention: Attention | None = None

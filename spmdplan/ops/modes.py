@@ -43,6 +43,9 @@ class Sharded:
     eager: bool = False
     attention: str | None = None  # a kernel to use in place of the platform's
     ordered: bool = False  # whether the runtime orders collectives, and so needs each apart from its matmul
+    # The splits that the replicas have made already, and that `rules` therefore lacks. A replica sees only its own piece.
+    replica_rules: Rules = Rules()
+    experts: str | None = None  # a grouped matmul to use in place of the platform's
 
     @property
     def chip(self) -> Chip:
@@ -82,11 +85,18 @@ class Sharded:
 
         Inputs are padded with zeros until their specs divide them, and the outputs come back padded.
         """
+        return self._mapped(lambda *pieces: tuple(function(*pieces)), inputs, tuple(map(partition_spec, outputs)))
+
+    def tree_per_device(self, function: Callable[..., Any], inputs: Sequence[tuple[jax.Array, Spec]], spec: Spec) -> Any:
+        """Likewise, for a function that returns any pytree, all of whose arrays have one spec."""
+        return self._mapped(function, inputs, partition_spec(spec))
+
+    def _mapped(self, function: Callable[..., Any], inputs: Sequence[tuple[jax.Array, Spec]], out_specs: Any) -> Any:
         mapped = jax.shard_map(
-            lambda *pieces: tuple(function(*pieces)),
+            function,
             mesh=self.mesh,
             in_specs=tuple(partition_spec(spec) for _, spec in inputs),
-            out_specs=tuple(map(partition_spec, outputs)),
+            out_specs=out_specs,
             check_vma=False,  # the checker refuses the runtime's vmaps over replicas and stages
         )
         return (jax.jit(mapped) if self.eager else mapped)(*(self.pad(x, spec) for x, spec in inputs))

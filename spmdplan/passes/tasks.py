@@ -5,7 +5,7 @@ It reads them off the sharding constraints. Whatever it misses is left to the co
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -150,7 +150,13 @@ def _as_spec(stated: Iterable[Any], rank: int) -> Spec:
 
 
 def _inside(equation: Equation) -> list[Equation]:
-    return opened(inlined(equation.params["jaxpr"])).eqns
+    """Of a `shard_map`. A kernel that keeps `vmap` out is a call too, though not one that may be inlined."""
+
+    def equations(program: Any) -> Iterator[Equation]:
+        for inner in opened(inlined(program)).eqns:
+            yield from equations(inner.params["call"]) if inner.primitive.name == "custom_vmap_call" else [inner]
+
+    return list(equations(equation.params["jaxpr"]))
 
 
 def _matmul_flops(dot: Equation) -> float:

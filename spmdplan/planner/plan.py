@@ -148,13 +148,15 @@ def _report(pricer: Pricer, pins: Pins, ranking: Ranking, layout: Layout) -> Pla
     graph, cluster, best = pricer.graph, pricer.cluster, ranking.best
     objective = graph.objective
     device_seconds = best.step_seconds * cluster.devices
+    parameters = sum(math.prod(t.shape) for path, t in graph.parameters.items() if path not in objective.block_state)
 
     def crossing(price: Price) -> Axes:
         return Links(cluster, price.strategy.sizes, price.mesh_order).crossing
 
     return PlanReport(
         cluster=ClusterDescription.of(cluster),
-        parameters=sum(math.prod(tensor.shape) for tensor in graph.parameters.values()),
+        parameters=parameters,
+        active_parameters=parameters - graph.experts.idle_parameters,
         strategy=best.strategy,
         mesh_order=best.mesh_order,
         crosses_network=crossing(best),

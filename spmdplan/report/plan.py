@@ -17,7 +17,7 @@ from spmdplan.report.plan_report import (
 from spmdplan.report.units import Row, duration, one_line, printable, rate, size, table
 
 COMPARISON = "Predicted for the same batch on other device counts"
-_MAIN_SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
+_MAIN_SIZES = ("layers", "hidden", "heads", "kv_heads", "ffn", "experts", "experts_per_token", "expert_ffn", "vocab")
 _SCHEDULE_NAMES = {"1f1b": "1F1B", "gpipe": "GPipe"}
 _DAY_SECONDS = 86400
 
@@ -58,7 +58,8 @@ def misfit_text(plan: PlanReport) -> str:
 def title(plan: PlanReport) -> str:
     model, cluster = plan.model, plan.cluster
     name = (model.preset or model.pretrained or model.config or model.family) if model else "a model"
-    return f"Plan for {name}, {plan.parameters:,} parameters, on {cluster.devices:,} x {cluster.device}"
+    active = f" ({plan.active_parameters:,} active)" if plan.active_parameters < plan.parameters else ""
+    return f"Plan for {name}, {plan.parameters:,} parameters{active}, on {cluster.devices:,} x {cluster.device}"
 
 
 def facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
@@ -92,7 +93,7 @@ def _sizes_text(model: ModelDescription) -> str:
     for key, value in model.sizes.items():
         if key in model.overridden:
             parts.append(f"{key} {value} (overridden)")
-        elif key in _MAIN_SIZES:
+        elif key in _MAIN_SIZES and value is not None:
             parts.append(f"{key} {value}")
     return ", ".join(parts)
 

@@ -201,6 +201,7 @@ class RefusedCount:
 class PlanReport:
     cluster: ClusterDescription
     parameters: int  # their count, unpadded
+    active_parameters: int  # those that one token uses: all but the experts that it does not choose
 
     strategy: Strategy
     mesh_order: Axes  # outermost first
@@ -246,6 +247,7 @@ class PlanReport:
             "model": self.model.to_dict() if self.model else None,
             "cluster": self.cluster.to_dict(),
             "parameters": self.parameters,
+            "active_parameters": self.active_parameters,
             **self.chosen.to_dict(),
             "tokens_per_second_per_device": self.tokens_per_second_per_device,
             "unit": self.unit,

@@ -76,7 +76,7 @@ class Ends:
     def _inputs(self, paths: tuple[str, ...], microbatch: jax.Array | int) -> tuple[Weights, Any, jax.Array]:
         weights = fetched({path: self._held[path] for path in paths}, self._layout.routes, self._replicas.mode)
         batch, keys = jax.tree.map(lambda x: x[microbatch], self._batches[:2])
-        return weights, batch, keys
+        return self._replicas.handed_out(weights), batch, keys
 
     def _entry(self, weights: Weights, batch: Any, keys: jax.Array) -> Stream:
         stream, mode = self._objective.entry(weights, batch, self._batches.keying.entry(keys)), self._replicas.inner

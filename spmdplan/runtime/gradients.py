@@ -40,7 +40,8 @@ class GradientSums:
 
     def reduced(self, path: str, gradient: jax.Array, stack: Spec) -> jax.Array:
         """One use's gradient, as `[*stack, replicas, *weight]`, summed as far as it must be to join its total."""
-        route, replicas = self._routes[path], self._replicas.axes
+        route = self._routes[path]
+        gradient, replicas = self._replicas.put_together(gradient, route.place, stack)
         own = slice(route.place.first_own_dimension, None)
 
         def pinned(x: jax.Array, spec: Spec) -> jax.Array:

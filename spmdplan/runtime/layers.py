@@ -204,7 +204,7 @@ class Layers:
 
         batch, keys = self._each_stage(data)(jnp.maximum(unit.microbatch, 0), layer)
         weights = fetched(slices | gathered, self._routes, self._mode, self._stage_spec)
-        return weights, batch, keys, layer < self._stack.layers
+        return self._replicas.handed_out(weights, self._stage_spec), batch, keys, layer < self._stack.layers
 
     def _each_stage(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.vmap(function, spmd_axis_name="pp") if self._is_pipelined else function

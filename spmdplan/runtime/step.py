@@ -35,6 +35,7 @@ class Pass(NamedTuple):
     loss: jax.Array
     gradients: Weights
     side_results: SideResults
+    exit_loss: jax.Array | None  # the loss without the blocks' side losses, if they have any
 
 
 class Step:
@@ -52,6 +53,8 @@ class Step:
         result = pass_at(masters)
         norm = jnp.sqrt(sum(jnp.square(x).sum() for x in result.gradients.values()))
         metrics: Metrics = {"loss": result.loss, "grad_norm": norm}
+        if result.exit_loss is not None:
+            metrics["exit_loss"] = result.exit_loss
 
         trained, new_moments = self._optimize(masters, moments, result, pass_at)
         aux, updated = result.side_results
@@ -76,7 +79,7 @@ class Step:
     def evaluate(self, state: State, batch: Any) -> Metrics:
         """The loss and aux that `run` would give. Nothing reads the gradients, so the compiler drops their work."""
         masters = self._state_layout.unpad_params(state.params)
-        loss, _, (aux, _) = self.both_ways(masters, state.carried, batch, _key_of_step(state), state.loss_scale)
+        loss, _, (aux, _), _ = self.both_ways(masters, state.carried, batch, _key_of_step(state), state.loss_scale)
         return {"loss": self._mode.pin(loss, ())} | ({"aux": aux} if jax.tree.leaves(aux) else {})
 
     def both_ways(self, masters: Weights, carried: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> Pass:
@@ -98,9 +101,12 @@ class Step:
         model = objective.as_one_part() if is_plain else objective
         totals = Pipeline(model, replicas, held, replicas.cut(model, batch, key, carried), cotangent).run(carried)
 
-        loss = with_side_losses(jax.tree.map(jnp.sum, totals.loss), totals.block_aux)
+        of_exit = jax.tree.map(jnp.sum, totals.loss)
+        loss = with_side_losses(of_exit, totals.block_aux)
         mean, gradients = cotangent.finish(loss, GradientSums(replicas).finish(totals.gradient_sums))
-        return Pass(mean, {path: gradients[path] for path in objective.trained}, self._side_results(masters, totals))
+        exit_loss = None if loss is of_exit else cotangent.finish(of_exit, None)[0]
+        trained = {path: gradients[path] for path in objective.trained}
+        return Pass(mean, trained, self._side_results(masters, totals), exit_loss)
 
     def _side_results(self, masters: Weights, totals: Totals) -> SideResults:
         """The whole batch's aux, and the new state in the model's own shapes."""

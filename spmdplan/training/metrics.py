@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from spmdplan.errors import DivergedError, InputError, SpmdplanError
 
@@ -28,7 +29,7 @@ class Recorder:
 
     def record(self, metrics: Mapping[str, jax.Array]) -> None:
         """Waits for the step that made these metrics, and hands its line to each sink."""
-        values = {name: value.item() for name, value in jax.device_get(metrics).items()}
+        values = _values_of(jax.device_get(dict(metrics)))
         step, now = self.step + 1, time.perf_counter()
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
         line |= {
@@ -44,6 +45,17 @@ class Recorder:
         can_recover = values.get("loss_scale", 1) > 1
         if line["loss"] is None or (line["grad_norm"] is None and not can_recover):
             raise diverged("loss" if line["loss"] is None else "gradient", step)
+
+
+def _values_of(metrics: dict[str, Any]) -> dict[str, Any]:
+    """`loss` is the cross-entropy alone. Of the layers with experts, it gives the mean balance and the worst load."""
+    blocks = [aux.metrics for stack in metrics.pop("aux", {}).get("stacks", ()) for aux in stack]
+    metrics["loss"] = metrics.pop("exit_loss", metrics["loss"])
+    if balances := [own["balance"] for own in blocks if "balance" in own]:
+        metrics["balance_loss"] = np.concatenate(balances).mean()
+    if loads := [own["load"] for own in blocks if "load" in own]:
+        metrics["expert_load"] = np.concatenate([load.max(-1) / load.mean(-1) for load in loads]).max()
+    return {name: value.item() for name, value in metrics.items()}
 
 
 def diverged(what: str, step: int) -> DivergedError:

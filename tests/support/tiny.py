@@ -15,7 +15,7 @@ from spmdplan_models.gpt import GPT
 from spmdplan_models.llama import Llama
 
 ROOT = Path(__file__).parents[2]
-AXES = ("dp", "fsdp", "tp", "cp", "pp")
+AXES = ("dp", "fsdp", "tp", "cp", "pp", "ep")
 PLAIN = dict.fromkeys(AXES, 1) | {
     "zero": 0, "sequence_parallel": False, "microbatches": 1, "remat": "none", "virtual_stages": 1
 }  # fmt: skip

@@ -1,5 +1,7 @@
 """The parts of a batch that a strategy runs apart: its microbatches, their replicas, and a block's two halves."""
 
+import itertools
+
 from spmdplan.graph.cuts import Cuts
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, ROW_AXES, Axes
@@ -17,7 +19,7 @@ class BatchParts:
         Their `vmap` would turn a convolution into a grouped one, for which the partitioner gathers the rows.
         """
         has_stacks = bool(self._graph.stream)
-        copying = tuple(axis for axis in strategy.active(ROW_AXES) if axis in COPY_AXES)
+        copying = tuple(itertools.takewhile(COPY_AXES.__contains__, strategy.active(ROW_AXES)))
         rows: Axes = ()
         parts = ways(copying, strategy.sizes) * strategy.microbatches
         if (has_stacks or strategy.microbatches > 1) and self._may_cut(parts if copying else 1):
@@ -30,10 +32,10 @@ class BatchParts:
         return not (graph.convolutions or graph.layers_draw_with_rbg or graph.cuts.refusal(BATCH, parts))
 
     def block_parts(self, strategy: Strategy) -> int:
-        """Under tp a block runs on two halves of a device's rows, if it has an even number and the model allows it."""
+        """Under tp or ep a block runs on two halves of a device's rows, if their number is even and the model allows."""
         parts = 2 * strategy.row_ways * strategy.microbatches
         stream, rows = self._graph.stream, self._graph.objective.rows
-        is_wanted = self._orders_collectives and strategy.tp > 1
+        is_wanted = self._orders_collectives and strategy.tp * strategy.ep > 1
         is_by_row = bool(stream) and all((leaf.names[:1], leaf.shape[:1]) == ((BATCH,), (rows,)) for leaf in stream)
         return 2 if is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts) else 1
 

@@ -92,14 +92,21 @@ class Derivation:
         """The collectives that a kernel runs by itself, whose sizes only the kernel knows."""
         assert op.kernel is not None
         if axes := self.splits[op].get(op.kernel.normalises):
-            (count, size), why = work.statistics, f"softmax statistics over {op.names[op.kernel.normalises]}"
+            (count, size), why = work.statistics, f"{op.kernel.name} statistics over {op.names[op.kernel.normalises]}"
             yield Collective("all-reduce", axes, "float32", size, count * op.count, self._placed(op, why))
+        for dtype, size in work.shared_out if op.kernel.shares_out else ():
+            why = self._placed(op, "trades tokens with the devices that hold their experts")
+            yield Collective("all-to-all", self.sharing_out(op), dtype, size, op.count, why)
         if work.gathered:
             why = self._placed(op, f"{op.kernel.name} needs the whole row's positions")
             yield Collective("all-gather", ("cp",), "int32", work.gathered, op.count, why)
         for size in work.exchanged + work.exchanged_again if op in self.flow.kept else work.exchanged:
             why = self._placed(op, f"{op.kernel.name} trades length for heads")
             yield Collective("all-to-all", ("cp",), op.inputs[0].dtype, size, op.count, why)
+
+    def sharing_out(self, op: Op) -> Axes:
+        """The axes over which a kernel's experts lie."""
+        return self.splits[op].get(op.kernel.shares_out[0], ()) if op.kernel and op.kernel.shares_out else ()
 
     def _visit(self, op: Op) -> None:
         if op.is_uniform and not self._pending:
@@ -118,10 +125,11 @@ class Derivation:
             self._reduce(op.outputs[0], *state)
 
         # Under cp, a kept kernel's backward pass finds its forward inputs already exchanged.
-        in_place = op.kernel.transposes if op.kernel and self.sizes["cp"] > 1 and self.flow.kept else 0
+        in_place = op.kernel.transposes if op.kernel and self.sizes["cp"] > 1 and self.flow.keeps_attention else 0
         for tensor, spec in list(zip(op.inputs, specs))[in_place:]:
             self._move(op, tensor, self.spec(tensor.names), spec)
-        used = tuple(dict.fromkeys(axis for axes in split.values() for axis in axes))
+        experts = op.kernel.shares_out[0] if op.kernel and op.kernel.shares_out else None
+        used = tuple(dict.fromkeys(axis for label, axes in split.items() if label != experts for axis in axes))
         if op.kernel and op.kernel.transposes and self.sizes["tp"] > 1 and "tp" not in used:
             used += ("tp",)  # JAX sums over idle axes too
         for tensor, spec in zip(op.outputs, specs[len(op.inputs) :]):
@@ -132,8 +140,11 @@ class Derivation:
         """The mesh axes on each label while the operation runs."""
         kernel = op.kernel
         follower, leader = kernel.groups if kernel and kernel.groups else (None, None)
-        labels = [label for label in op.names if label not in op.whole and label != follower]
+        experts = kernel.shares_out[0] if kernel and kernel.shares_out else None
+        labels = [label for label in op.names if label not in op.whole and label not in (follower, experts)]
         split = dict(zip(labels, self.spec(tuple(op.names[label] for label in labels))))
+        if experts in op.names:
+            [split[experts]] = self.spec((op.names[experts],))
         if kernel and kernel.spans in split:
             split[kernel.spans] = tuple(axis for axis in split[kernel.spans] if axis == "cp")
         if leader in split and in_step(op.sizes[follower], op.sizes[leader], ways(split[leader], self.sizes)):

@@ -51,6 +51,7 @@ class Flow:
         # The kernels whose results a block's remat policy keeps.
         kernels = (op for op in segment.forward if op.kernel and segment.is_layer)
         self.kept = {op for op in kernels if self.residuals.intersection(op.outputs)}
+        self.keeps_attention = any(op.kernel and op.kernel.attention for op in self.kept)
         groups = ((op, op.kernel.groups) for op in segment.ops if op.kernel and op.kernel.groups)
         self.grouped_sizes = {(op.sizes[follower], op.sizes[leader]) for op, (follower, leader) in groups}
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import COMPUTE_AXES, GATHER_AXES, LAYERS, Axes, axes_that_split
-from spmdplan.layout.route import Placement
+from spmdplan.layout.route import Placement, expert_axes_of
 from spmdplan.layout.rules import Rules, Shape, Spec, ceil_div, local_shape, ways
 from spmdplan.layout.strategy import Strategy
 
@@ -39,7 +39,8 @@ def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], str
     split = partial(_split, tensor.shape, free, strategy, may_pad=not is_tiny(tensor.shape, stacked))
     held = _with(compute, asked[0], gathered) if asked else split(compute, gathered)
     trained = path not in graph.objective.frozen
-    stored = split(held, strategy.zero_axes if trained else ())
+    own = expert_axes_of(compute)
+    stored = split(held, tuple(axis for axis in strategy.zero_axes if axis not in own) if trained else ())
     dimensions, compute_dtype = dimensions_of(graph, path), graph.compute_dtypes[path][0]
     # A GPU gathers only along an array's outermost dimension.
     is_transposed = graph.chip.platform == "gpu" and stacked and held[2:] != compute[2:]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from spmdplan.graph.ops import Segment
 from spmdplan.graph.optimizer import optimizer_state
 from spmdplan.graph.trace import Graph
-from spmdplan.layout.axes import AXIS_NAMES, BATCH, MESH_AXES, MESH_ORDERS, ROW_AXES, Axes
+from spmdplan.layout.axes import AXIS_NAMES, BATCH, MESH_AXES, MESH_ORDERS, ROW_AXES, SHARING_AXES, Axes
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.route import routing_key
 from spmdplan.layout.rules import AxisSizes, Rules, wire_spec
@@ -213,14 +213,16 @@ class Pricer:
             uses.append(_Use(layer, self.segment(layer, strategy), runs, useful_runs, schedule.ring_slots * places))
         return [*uses, exit]
 
-    def segment(self, segment: Segment, strategy: Strategy) -> SegmentPrice:
-        parts = strategy.row_ways * strategy.microbatches
+    def segment(self, segment: Segment, strategy: Strategy, parts: int | None = None) -> SegmentPrice:
+        """On one of that many parts of the batch's rows: by default, on what a device has of a microbatch."""
+        parts = parts or strategy.row_ways * strategy.microbatches
+        idle = SHARING_AXES if segment.has_experts else ROW_AXES
         # Each stage runs its own blocks, and all stages share the rest.
-        idle = (*ROW_AXES, "pp") if segment.is_layer else ROW_AXES
+        idle = (*idle, "pp") if segment.is_layer else idle
         key = segment, parts, strategy.sequence_parallel, *(n for axis, n in strategy.sizes.items() if axis not in idle)
         if key not in self._segments:
             rules = self.book.rules(strategy.changed(**dict.fromkeys(idle, 1)))
-            rules = Rules(((BATCH, (ROW_PARTS,)), *rules.pairs))
+            rules = Rules(((BATCH, (ROW_PARTS,)), *(pair for pair in rules.pairs if pair[0] != BATCH)))
             self._segments[key] = self._price_segment(segment, rules, {**strategy.sizes, ROW_PARTS: parts})
         return self._segments[key]
 
@@ -256,7 +258,10 @@ class Pricer:
         key = tuple(strategy.sizes.values())
         if key not in self._links:
             options: list[timing.Links] = []
+            distinct: dict[Axes, Axes] = {}
             for order in self._mesh_orders:
+                distinct.setdefault(strategy.active(order), order)
+            for order in distinct.values():
                 links = timing.Links(self.cluster, strategy.sizes, order)
                 if all(links.in_node != other.in_node for other in options):
                     options.append(links)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from spmdplan.graph.ops import Op
 from spmdplan.graph.trace import Graph
-from spmdplan.layout.axes import BATCH, COMPUTE_AXES, LENGTH, ROW_AXES, Axes, axes_that_split
+from spmdplan.layout.axes import BATCH, COMPUTE_AXES, DATA_AXES, EXPERT_AXES, EXPERTS, LENGTH, ROW_AXES, Axes, axes_that_split
 from spmdplan.layout.rules import Rules
 from spmdplan.layout.strategy import Strategy
 
@@ -46,6 +46,7 @@ class RuleBook:
         stream = (name for leaf in self._graph.stream for name in leaf.names)
         given = (name for tensor in self._graph.batch for name in tensor.names)
         blocked = {BATCH, LENGTH, *self._graph.sequence, *stream, *given, *self.pinned, *self.needed_whole}
+        blocked |= {EXPERTS} if self._graph.experts.counts else set()  # `rules` decides for each mesh
         work: dict[str, float] = defaultdict(float)
         traffic: Counter[str] = Counter()
         for op in self._ops:
@@ -75,18 +76,41 @@ class RuleBook:
     def rules(self, strategy: Strategy) -> Rules:
         """Pins come first and `length` last, so sequence parallelism splits only what tp leaves whole."""
         pairs = [(BATCH, strategy.active(ROW_AXES))]
+        if self._graph.experts.counts:
+            pairs.append((EXPERTS, strategy.active(EXPERT_AXES)))
         for name, axes in self.pinned.items():
             pairs.append((name, strategy.active(axis for axis in COMPUTE_AXES if axis in axes)))
         # The stages of a pipeline share the work outside the blocks, so they split its dimensions too.
         in_blocks, outside = strategy.active(axes_that_split(None)), strategy.active(COMPUTE_AXES)
+        left_whole = self._partners[EXPERTS] if self._keeps_experts_whole(strategy) else ()
+        pairs += [(EXPERTS, in_blocks)] if left_whole else []
         for name in self.splittable:
-            if self._keeps_in_step(name, strategy.tp):
+            if name not in left_whole and self._keeps_in_step(name, strategy.tp):
                 pairs.append((name, in_blocks if name in self.in_block else outside))
         by_length = strategy.active(axes_that_split(LENGTH))
         pairs.append((LENGTH, by_length + in_blocks if strategy.sequence_parallel else by_length))
         if strategy.sequence_parallel:
             pairs += [(name, in_blocks) for name in self._graph.sequence if name not in (LENGTH, *self.pinned)]
-        return Rules(tuple((name, axes) for name, axes in pairs if axes))
+        merged: dict[str, Axes] = {}
+        for name, axes in pairs:
+            merged[name] = merged.get(name, ()) + axes
+        return Rules(tuple((name, axes) for name, axes in merged.items() if axes))
+
+    def weight_rules(self, strategy: Strategy) -> Rules:
+        """Without the splits of the data, which a weight with a dimension of the same name does not take."""
+        kept = ((name, tuple(a for a in axes if name == EXPERTS or a not in DATA_AXES)) for name, axes in self.rules(strategy).pairs)
+        return Rules(tuple((name, axes) for name, axes in kept if axes))
+
+    def _keeps_experts_whole(self, strategy: Strategy) -> bool:
+        """Under sequence parallelism each device has tokens of its own, so tp can share out the experts as ep does.
+
+        That sends less than splitting each expert would, and leaves its matmuls wide.
+        """
+        experts = self._graph.experts
+        if experts.refusal or not strategy.sequence_parallel or strategy.tp == 1:
+            return False
+        is_pinned = EXPERTS in self.pinned or any("tp" in self.pinned.get(name, ()) for name in self._partners[EXPERTS])
+        return not is_pinned and all(count % (strategy.ep * strategy.tp) == 0 for count in experts.counts)
 
     def _keeps_in_step(self, name: str, tp: int) -> bool:
         if name not in self.groups:

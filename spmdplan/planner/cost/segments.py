@@ -11,7 +11,7 @@ import numpy as np
 from spmdplan.graph.ops import Op
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.rules import AxisSizes, ceil_div, local_shape, ways
-from spmdplan.ops.declared import Work
+from spmdplan.ops.declared import DEVICES, Work
 from spmdplan.planner.cost import timing
 from spmdplan.planner.cost.collectives import Collective, Derivation, PartialGradient, Piece
 from spmdplan.planner.cost.flow import SLICES
@@ -72,6 +72,8 @@ class Formula:
             split, itemsize = derived.splits[op], op.inputs[0].itemsize
             local = {k: ceil_div(n, ways(split[k], sizes)) if split.get(k) else n for k, n in op.sizes.items()}
             if op.kernel:
+                if op.kernel.shares_out:
+                    local[DEVICES] = ways(derived.sharing_out(op), sizes)
                 work = op.kernel.work(local, sizes["cp"])
                 seconds[index] = _kernel_seconds(work, itemsize, read[index], written[index], cluster)
                 flops = work.model_flops

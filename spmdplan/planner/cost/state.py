@@ -1,12 +1,12 @@
 """What parameters, moments and gradients cost on their routes: the bytes held, handled and sent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 from spmdplan.graph.ops import Segment
 from spmdplan.graph.optimizer import OptimizerState
 from spmdplan.graph.trace import Graph
-from spmdplan.layout.axes import DATA_AXES, Axes
+from spmdplan.layout.axes import Axes
 from spmdplan.layout.route import Route, When, route_of
 from spmdplan.layout.rules import added_axes
 from spmdplan.layout.strategy import Strategy
@@ -22,7 +22,7 @@ class StatePrice:
         self, graph: Graph, book: RuleBook, optimizer: OptimizerState, strategy: Strategy, replica_axes: Axes
     ) -> None:
         self._strategy, self._replica_axes = strategy, replica_axes
-        rules, gradient_dtype = book.rules(strategy).without(DATA_AXES), graph.objective.gradient_dtype.name
+        rules, gradient_dtype = book.weight_rules(strategy), graph.objective.gradient_dtype.name
         self.routes: dict[str, Route] = {
             path: route_of(place(graph, path, rules, book.pinned, strategy), strategy, replica_axes, gradient_dtype)
             for path in graph.parameters
@@ -30,13 +30,18 @@ class StatePrice:
         self._prices = {path: RoutePrice(path, route, strategy) for path, route in self.routes.items()}
         self._traffic: dict[Segment, list[Collective]] = {}
         self._seconds: dict[tuple[Segment | None, Axes], dict[str, float]] = {}
-        each = self._prices.values()
-        moments = sum(own.stored_elements * optimizer.bytes_per_element[path] for path, own in self._prices.items())
-        self.memory_bytes = {
-            "parameters": sum(own.master_bytes for own in each) + graph.carried_bytes,
-            "gradients": sum(own.gradient_bytes for own in each),
-            "optimizer": moments + optimizer.other_bytes,
-            "weight_copies": sum(own.copy_bytes for own in each),
+        self._moment_bytes = optimizer.bytes_per_element
+        self.memory_bytes = self.bytes_of(self._prices)
+        self.memory_bytes["parameters"] += graph.carried_bytes
+        self.memory_bytes["optimizer"] += optimizer.other_bytes
+
+    def bytes_of(self, paths: Collection[str]) -> dict[str, int]:
+        each = [self._prices[path] for path in paths]
+        return {
+            "parameters": sum([own.master_bytes for own in each]),
+            "gradients": sum([own.gradient_bytes for own in each]),
+            "optimizer": sum([own.stored_elements * self._moment_bytes[path] for path, own in zip(paths, each)]),
+            "weight_copies": sum([own.copy_bytes for own in each]),
         }
 
     @cached_property

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from spmdplan.config.schema import Pins
-from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, GATHER_AXES, ROW_AXES, axes_that_split
+from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, GATHER_AXES, ROW_AXES, Axes, axes_that_split
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import axes_of, padded_shape, ways
 from spmdplan.layout.schedule import Schedule
+from spmdplan.ops.expert_kernels.room import SEAT_ROOM
 from spmdplan.ops.stock_attention import STOCK_PLAIN
 from spmdplan.planner.cost.placement import UNNAMED, is_tiny
 from spmdplan.planner.cost.pricing import Pricer
@@ -24,8 +25,9 @@ def notes(pricer: Pricer, layout: Layout, pins: Pins) -> list[str]:
         *_padding(layout),
         *_left_whole_by_rules(pricer, layout),
         *_left_whole_in_storage(layout),
-        *_idle_pins(layout, pins),
+        *_idle_pins(pricer, layout, pins),
         *_limits(pricer, layout),
+        *_experts(pricer),
         *scores_notes(pricer, layout),
         *_untrained(pricer),
     ]
@@ -101,10 +103,10 @@ def _left_whole_in_storage(layout: Layout) -> Iterator[str]:
             yield f"left whole over {' x '.join(axes)}, with no dimension to take it: {listed(whole)}"
 
 
-def _idle_pins(layout: Layout, pins: Pins) -> Iterator[str]:
+def _idle_pins(pricer: Pricer, layout: Layout, pins: Pins) -> Iterator[str]:
     strategy = layout.strategy
     if pins.zero and not strategy.zero_axes:
-        yield f"zero = {pins.zero} has no effect, since {' x '.join(COPY_AXES)} is 1"
+        yield f"zero = {pins.zero} has no effect, since {_product(pricer, COPY_AXES)} is 1"
     if pins.sequence_parallel and strategy.tp == 1:
         yield "sequence_parallel has no effect, since tp is 1"
     if strategy.pp == 1:
@@ -121,6 +123,10 @@ def _idle_pins(layout: Layout, pins: Pins) -> Iterator[str]:
             yield f"{axis} = {strategy.sizes[axis]} splits nothing, so its devices repeat each other's work"
 
 
+def _product(pricer: Pricer, axes: Axes) -> str:
+    return " x ".join(pricer.graph.usable(axes))
+
+
 def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
     graph = pricer.graph
     if graph.objective.rows > 1 and (limit := graph.cuts.limit(BATCH)):
@@ -130,7 +136,7 @@ def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
         yield "the loss is not scaled for float16, since the backward pass is not seen to be linear; prefer bfloat16"
     if layout.gradient_dtype != "float32":
         if not layout.strategy.active(DATA_AXES):
-            yield f"gradient_dtype has no effect, since {' x '.join(DATA_AXES)} is 1"
+            yield f"gradient_dtype has no effect, since {_product(pricer, DATA_AXES)} is 1"
         elif unreplicated := [axis for axis in layout.strategy.active(ROW_AXES) if axis not in layout.replica_axes]:
             over = " x ".join(unreplicated)
             yield f"gradient_dtype has no effect over {over}, where the compiler sums this model's gradients by itself"
@@ -148,6 +154,18 @@ def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
         )
     if unknown := sorted({op.primitive for segment in graph.segments for op in segment.ops if not op.understood}):
         yield f"not known to the planner, and priced as if their operands were whole: {', '.join(unknown)}"
+
+
+def _experts(pricer: Pricer) -> Iterator[str]:
+    experts = pricer.graph.experts
+    if not experts.counts:
+        return
+    yield (
+        f"the time assumes a balanced router, under which no expert gets over {SEAT_ROOM:g} times an even share of "
+        "the tokens; more than that takes longer, but needs no more memory"
+    )
+    if experts.refusal:
+        yield f"ep is not tried: {experts.refusal}"
 
 
 def _untrained(pricer: Pricer) -> Iterator[str]:

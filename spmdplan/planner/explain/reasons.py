@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from spmdplan.layout.axes import ROW_AXES, Axes
+from spmdplan.layout.axes import SHARING_AXES, Axes
 from spmdplan.layout.strategy import Remat
 from spmdplan.planner.cost.pricing import Price
 from spmdplan.report.units import duration, size
@@ -11,14 +11,14 @@ from spmdplan.report.units import duration, size
 def cause_of_loss(floor: Price, best: Price) -> str:
     """Memory, or else the part of the step that most exceeds the winner's.
 
-    `floor` may be only a lower bound, which cannot tell apart the axes that split rows, so they are named together.
+    `floor` may be only a lower bound, which cannot tell apart the axes that only split rows, so they are named together.
     """
     if not floor.fits:
         return "memory"
     if floor.step_seconds < best.step_seconds:
         return "a near tie, on free memory"
     excess = _excess(floor, best)
-    excess[" and ".join(ROW_AXES)] = sum(excess.pop(axis) for axis in ROW_AXES)
+    excess[" and ".join(SHARING_AXES)] = sum(excess.pop(axis) for axis in SHARING_AXES)
     return max(excess, key=excess.__getitem__)
 
 

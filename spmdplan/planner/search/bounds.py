@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from spmdplan.layout.axes import BATCH, COMPUTE_AXES, COPY_AXES, ROW_AXES
+from spmdplan.layout.axes import BATCH, COMPUTE_AXES, COPY_AXES, EXPERT_AXES, ROW_AXES, SHARING_AXES
 from spmdplan.layout.rules import ways
 from spmdplan.layout.schedule import Schedule
 from spmdplan.layout.strategy import Strategy
@@ -28,6 +28,7 @@ class Floor(NamedTuple):
     seconds: dict[str, float]
     other_bytes: int
     element_runs: float  # the elements of a layer's weights on a device, times the runs of that layer, over all stacks
+    expert_runs: float  # the same for the experts' weights, which take another route and are not among those
 
 
 class _StateFloor(NamedTuple):
@@ -35,9 +36,11 @@ class _StateFloor(NamedTuple):
 
     sharing: Sharing
     state_bytes: int
+    step_seconds: float
     run_seconds: float = 0  # of traffic, for each of `Floor.element_runs`
     handling_seconds: float = 0  # of casts and gradient sums, for each of those too
-    step_seconds: float = 0
+    expert_run_seconds: float = 0  # for each of `Floor.expert_runs`
+    expert_handling_seconds: float = 0
 
 
 class _Probe(NamedTuple):
@@ -67,7 +70,7 @@ class Bounds:
         by_count = self._least_of(strategy)
         runs_each = [min(own.runs[at] / count for count, own in by_count.items()) for at in range(len(self._depths))]
         element_runs = self._element_runs(strategy, by_count[strategy.microbatches].runs)
-        return Floor(self._scaled(strategy, runs_each), 0, element_runs)
+        return Floor(self._scaled(strategy, runs_each), 0, *element_runs)
 
     def for_microbatches(self, strategy: Strategy) -> Floor:
         """Knows the microbatch count too."""
@@ -75,16 +78,20 @@ class Bounds:
         runs, ring_places = self._least_of(strategy)[count]
         held = sum(probe.residual_bytes * places for probe, places in zip(self._probe(strategy), ring_places))
         seconds = self._scaled(strategy, [own / count for own in runs])
-        return Floor(seconds, held // (strategy.row_ways * count), self._element_runs(strategy, runs))
+        return Floor(seconds, held // (strategy.row_ways * count), *self._element_runs(strategy, runs))
 
     def for_schedule(self, strategy: Strategy) -> Floor:
         """Knows all but how the state is shared out."""
         schedule = Schedule.of(strategy)
         runs = [schedule.ticks_each_way * schedule.layers_per_chunk(layers) for layers in self._depths]
-        return Floor(*self._pricer.stateless(strategy), self._element_runs(strategy, runs))
+        return Floor(*self._pricer.stateless(strategy), *self._element_runs(strategy, runs))
 
-    def _element_runs(self, strategy: Strategy, runs: Sequence[int]) -> int:
-        return sum(elements // strategy.tp * own for elements, own in zip(self._layer_gradients[0], runs))
+    def _element_runs(self, strategy: Strategy, runs: Sequence[int]) -> tuple[int, int]:
+        dense = experts = 0
+        for (own_dense, own_experts), count in zip(self._layer_gradients[0], runs):
+            dense += own_dense // strategy.tp * count
+            experts += own_experts and own_experts // (strategy.tp * strategy.ep) * count
+        return dense, experts
 
     def _scaled(self, strategy: Strategy, runs_each: Sequence[float]) -> dict[str, float]:
         """The seconds, if for each microbatch a device runs a layer of each stack this often."""
@@ -145,12 +152,12 @@ class Bounds:
 
     def _exposed(self, floor: Floor, sharings: Sequence[_StateFloor]) -> list[float]:
         # More compute would hide more, but never as much as it adds, so the sum is a bound all the same.
-        runs, overlap = floor.element_runs, self._pricer.cluster.hardware.overlap
-        cover = floor.seconds["compute"] + floor.seconds["bubble"]
-        return [
-            step + (run + handling) * runs - overlap * min(run * runs, cover + handling * runs)
-            for _, _, run, handling, step in sharings
-        ]
+        runs, expert_runs, overlap = floor.element_runs, floor.expert_runs, self._pricer.cluster.hardware.overlap
+        cover, exposed = floor.seconds["compute"] + floor.seconds["bubble"], []
+        for _, _, step, run, handling, expert_run, expert_handling in sharings:
+            sent, handled = run * runs + expert_run * expert_runs, handling * runs + expert_handling * expert_runs
+            exposed.append(step + sent + handled - overlap * min(sent, cover + handled))
+        return exposed
 
     def _price(self, strategy: Strategy, floor: Floor, state_seconds: float, state_bytes: int) -> Price:
         seconds = {cause: spent * _SLACK for cause, spent in floor.seconds.items()}
@@ -159,32 +166,32 @@ class Bounds:
 
     def _probe(self, strategy: Strategy) -> list[_Probe]:
         """Of each stack."""
-        sizes = (size for axis, size in strategy.sizes.items() if axis not in (*ROW_AXES, "pp"))
+        sizes = (size for axis, size in strategy.sizes.items() if axis not in (*SHARING_AXES, "pp"))
         key = *sizes, strategy.sequence_parallel, strategy.remat
         if key not in self._probes:
-            whole, links = (
-                strategy.changed(**dict.fromkeys(ROW_AXES, 1), microbatches=1),
-                self._pricer.best_links(strategy),
-            )
+            links = self._pricer.best_links(strategy)
             self._probes[key] = []
             for layer in self._graph.layers(strategy.remat):
-                price = self._pricer.segment(layer, whole)
+                price = self._pricer.segment(layer, strategy, parts=1)
                 own = [collective for collective in price.collectives if ROW_PARTS not in collective.axes]
                 seconds = seconds_by_axis(links, own) | {"compute": price.seconds}
                 self._probes[key].append(_Probe(seconds, price.residual_bytes))
         return self._probes[key]
 
     @cached_property
-    def _layer_gradients(self) -> tuple[list[int], str]:
-        """The elements of each stack's layer whose gradient is summed over rows, and the narrowest dtype of any.
+    def _layer_gradients(self) -> tuple[list[tuple[int, int]], str]:
+        """The elements of each stack's layer whose gradient is summed over rows, outside the experts and in them, and
+        the narrowest dtype of any.
 
         A tiny weight is left out. It may stay whole, and then takes none of an ideal weight's gathers.
         """
         elements, dtypes = [], [self._graph.objective.gradient_dtype.name]
         for layer in self._graph.layers():
             terms = [term for term in self._pricer.segment(layer, Strategy()).gradients if ROW_PARTS in term.axes]
-            shapes = [layer.weights[path].shape for path in {term.path for term in terms}]
-            elements.append(sum(math.prod(shape) for shape in shapes if not is_tiny(shape)))
+            shapes = {term.path: layer.weights[term.path].shape for term in terms}
+            sizes = {path: math.prod(shape) for path, shape in shapes.items() if not is_tiny(shape)}
+            of_experts = sum(size for path, size in sizes.items() if path in self._graph.expert_paths)
+            elements.append((sum(sizes.values()) - of_experts, of_experts))
             dtypes += [term.dtype for term in terms]
         return elements, min(dtypes, key=itemsize_of)
 
@@ -194,12 +201,19 @@ class Bounds:
             self._sharings[key] = list(self._state_floors(shape))
         return self._sharings[key]
 
+    @cached_property
+    def _whole_bytes(self) -> list[tuple[int, int]]:
+        """Outside the experts, and then in any: the bytes of the weights with their moments, and of their gradients."""
+        whole, experts = self._pricer.whole_state_bytes, self._pricer.state(Strategy()).bytes_of(self._graph.expert_paths)
+        kinds = [{kind: size - experts[kind] for kind, size in whole.items()}, experts]
+        return [(own["parameters"] + own["optimizer"], own["gradients"]) for own in kinds[: 2 if self._graph.expert_paths else 1]]
+
     def _state_floors(self, shape: Strategy) -> Iterator[_StateFloor]:
         pricer, (elements, dtype) = self._pricer, self._layer_gradients
-        whole = pricer.whole_state_bytes
-        on_a_stage = self._element_runs(shape, self._depths) / shape.pp
+        on_a_stage = [runs / shape.pp for runs in self._element_runs(shape, self._depths)]
         # They serve every count of microbatches, and where their cut has a limit, some counts have no replicas of rows.
         may_lack_replicas = self._graph.cuts.limit(BATCH) is not None
+        has_traffic = any(map(any, elements)) and not may_lack_replicas
 
         choices = self._space.sharings(shape, shape.microbatches)
         for sizes, sharings in itertools.groupby(choices, lambda sharing: sharing.sizes):
@@ -208,15 +222,14 @@ class Bounds:
             if may_lack_replicas and any(axis in COPY_AXES for axis in mesh.active(ROW_AXES)):
                 replicas = ()
             for sharing in sharings:
-                unit = unit_cost(mesh, sharing.zero, replicas, dtype)
-                state_bytes = (whole["parameters"] + whole["optimizer"]) // (parts * unit.stored_ways)
-                state_bytes += whole["gradients"] // (parts * unit.gradient_ways)
-                if not any(elements) or may_lack_replicas:
-                    yield _StateFloor(sharing, state_bytes)
-                    continue
-                each_use, each_step = _gather_seconds(links, unit.each_use), _gather_seconds(links, unit.each_step)
-                handling = memory_seconds(pricer.cluster, unit.handling_bytes)
-                yield _StateFloor(sharing, state_bytes, each_use, handling, on_a_stage * each_step)
+                state_bytes, each_step, each_use = 0, 0.0, []
+                for (stored, gradients), count, own_axes in zip(self._whole_bytes, on_a_stage, ((), EXPERT_AXES)):
+                    unit, split = unit_cost(mesh, sharing.zero, replicas, dtype, own_axes), parts * ways(own_axes, sizes)
+                    state_bytes += stored // (split * unit.stored_ways) + gradients // (split * unit.gradient_ways)
+                    if has_traffic:
+                        each_use += _gather_seconds(links, unit.each_use), memory_seconds(pricer.cluster, unit.handling_bytes)
+                        each_step += count * _gather_seconds(links, unit.each_step)
+                yield _StateFloor(sharing, state_bytes, each_step, *each_use)
 
 
 def _gather_seconds(links: Links, traffic: Traffic) -> float:

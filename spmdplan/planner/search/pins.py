@@ -7,7 +7,7 @@ from typing import Any
 from spmdplan.config.schema import Pins
 from spmdplan.errors import InputError, nearest_values, suggest
 from spmdplan.graph.trace import Graph
-from spmdplan.layout.axes import BATCH, COMPUTE_AXES, GATHER_AXES, LAYERS, LENGTH, MESH_AXES, axes_that_split
+from spmdplan.layout.axes import BATCH, COMPUTE_AXES, EXPERT_AXES, EXPERTS, GATHER_AXES, LAYERS, LENGTH, MESH_AXES, axes_that_split
 from spmdplan.layout.rules import divisors
 from spmdplan.planner.cost.placement import dimensions_of
 
@@ -16,7 +16,7 @@ def checked_pins(graph: Graph, devices: int, pins: Pins) -> Pins:
     """The pins, with those that the pinned rules imply."""
     pins = _with_implied(graph, pins)
     _check_model(graph, pins)
-    _check_devices(devices, pins)
+    _check_devices(devices, pins, graph.usable(MESH_AXES))
     return pins
 
 
@@ -35,15 +35,21 @@ def _with_implied(graph: Graph, pins: Pins) -> Pins:
             raise InputError(f"{key} names no logical axis of this model; {suggest(name, sorted(known))}")
         own = axes_that_split(LAYERS if name in stacks else name)
         by_rules = axes_that_split(None)
-        if own:
+        if name == EXPERTS and graph.experts.counts:
+            own, allowed = EXPERT_AXES, EXPERT_AXES + by_rules + GATHER_AXES
+        elif own:
             allowed = own + by_rules if name == LENGTH else own
         else:
             allowed = (by_rules if name in in_block else COMPUTE_AXES) + GATHER_AXES
         if not set(axes) <= set(allowed):
-            raise InputError(f"{key} = {list(axes)} cannot be run; use {', '.join(allowed)} or []")
+            raise InputError(f"{key} = {list(axes)} cannot be run; use {', '.join(graph.usable(allowed))} or []")
         implied |= {axis: (1, key) for axis in own if axis not in axes}
         if name == LENGTH:
             implied["sequence_parallel"] = any(axis in by_rules for axis in axes), key
+    if graph.experts.counts and "tp" in pins.rules.get(EXPERTS, ()):  # whole experts need tokens of their own
+        is_split, other = implied.setdefault("sequence_parallel", (True, f"parallel.rules.{EXPERTS}"))
+        if not is_split:
+            raise InputError(f"parallel.rules.{EXPERTS} takes tp only if {other} does too")
     for field, (value, key) in implied.items():
         if getattr(pins, field) not in (None, value):
             raise InputError(f"{key} contradicts parallel.{field}; remove one of them")
@@ -69,6 +75,8 @@ def _check_model(graph: Graph, pins: Pins) -> None:
             "parallel.sequence_parallel needs layers that repeat and hand a sequence of tokens on, "
             "or activations that spmdplan.nn.named gives a `length`"
         )
+    if (pins.ep or 1) > 1 and graph.experts.refusal:
+        raise InputError(f"parallel.ep = {pins.ep} shares out experts, and {graph.experts.refusal}; use 1")
     if pins.cp and pins.cp > 1:
         if reason := graph.cuts.refusal(LENGTH, pins.cp):
             raise InputError(f"parallel.cp = {pins.cp} cannot split this model's rows: {reason}")
@@ -82,9 +90,9 @@ def _check_model(graph: Graph, pins: Pins) -> None:
         )
 
 
-def _check_devices(count: int, pins: Pins) -> None:
-    pinned = pins.sizes
-    product, is_whole = math.prod(pinned.values()), len(pinned) == len(MESH_AXES)
+def _check_devices(count: int, pins: Pins, usable: Sequence[str]) -> None:
+    pinned = {axis: size for axis, size in pins.sizes.items() if axis in usable}
+    product, is_whole = math.prod(pinned.values()), len(pinned) == len(usable)
     if product == count or (count % product == 0 and not is_whole):
         return
     fixes = []

@@ -15,11 +15,13 @@ from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import (
     BATCH,
     COPY_AXES,
+    EXPERT_AXES,
     GATHER_AXES,
     LAYERS,
     LENGTH,
     MESH_AXES,
     ROW_AXES,
+    SHARING_AXES,
     axes_that_split,
 )
 from spmdplan.layout.rules import ceil_div, divisors, ways
@@ -50,7 +52,7 @@ class Space:
         self._sharings: dict[tuple[object, ...], list[Sharing]] = {}
         self.pins = checked_pins(graph, devices, pins)
 
-    # The space is a tree, and each method gives a level. Until the last, one axis stands for all that split rows.
+    # The space is a tree, and each method gives a level. Until the last, one axis stands for all that only split rows.
 
     def shapes(self) -> list[Strategy]:
         """The ways to split the model: the sizes of the other axes, and sequence parallelism."""
@@ -154,7 +156,7 @@ class Space:
             return all(length % size == 0 for length in self._lengths) and not self._graph.cuts.refusal(LENGTH, size)
         if size > 1 and axis in axes_that_split(LAYERS):
             return size <= max(self._depths, default=0) and not self._graph.layers_draw_with_rbg
-        return True
+        return size == 1 or axis not in EXPERT_AXES or size <= self._graph.experts.most_devices
 
     def _chunk_counts(self, pp: int) -> list[int]:
         if pp == 1 or not self._graph.may_interleave:
@@ -176,8 +178,9 @@ class Space:
             if self._rows % (shape.row_ways * count) == 0:
                 return self._why_no_interleaving(shape)
         units = sorted({shape.row_ways * count for shape in shapes})
+        axes = self._graph.usable(ROW_AXES)
         return (
-            f"train.global_batch = {self._rows} does not divide by {' x '.join(ROW_AXES)} x microbatches = "
+            f"train.global_batch = {self._rows} does not divide by {' x '.join(axes)} x microbatches = "
             f"{units[0]}; use {multiples_near(self._rows, units)}"
         )
 
@@ -225,8 +228,8 @@ def _chunk_counts(layers: int) -> list[int]:
 
 
 def _pooled(mesh: Strategy) -> Strategy:
-    """The mesh with all its ways to split rows on one axis."""
-    return mesh.changed(**dict.fromkeys(ROW_AXES, 1) | {ROW_AXES[-1]: mesh.row_ways})
+    """The mesh with one axis in place of all those that only split rows."""
+    return mesh.changed(**dict.fromkeys(SHARING_AXES, 1) | {SHARING_AXES[-1]: ways(SHARING_AXES, mesh.sizes)})
 
 
 def _leaf(shape: Strategy, remat: Remat, count: int, virtual: int, sharing: Sharing) -> Strategy:

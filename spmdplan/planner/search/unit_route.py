@@ -25,9 +25,14 @@ class UnitCost(NamedTuple):
     each_step: Traffic
 
 
-def unit_cost(mesh: Strategy, zero: int, replica_axes: Axes, gradient_dtype: str) -> UnitCost:
-    """The other axes only change how large the weight is, so meshes that differ in those share one result."""
-    sizes = tuple([mesh.sizes[axis] for axis in DATA_AXES])
+def unit_cost(mesh: Strategy, zero: int, replica_axes: Axes, gradient_dtype: str, own_axes: Axes = ()) -> UnitCost:
+    """The other axes only change how large the weight is, so meshes that differ in those share one result.
+
+    So do `own_axes`, along which each device has its own experts.
+    """
+    sizes = tuple([1 if axis in own_axes else mesh.sizes[axis] for axis in DATA_AXES])
+    if own_axes:
+        replica_axes = tuple([axis for axis in replica_axes if axis not in own_axes])
     return _unit_cost(sizes, zero, mesh.is_one_pass, replica_axes, gradient_dtype)
 
 
