@@ -33,14 +33,15 @@ def expert_use(segments: Sequence[Segment], runs: Sequence[int]) -> ExpertUse:
         refusal = f"the model's {other.primitive} needs all the experts' weights, outside spmdplan.nn.Experts"
     counts, idle = [], 0
     for op, count in calls:
-        letter, chosen = _shares_out(op) or ()
+        assert op.kernel and op.kernel.shares_out
+        letter, chosen = op.kernel.shares_out
         counts.append(op.sizes[letter])
         idle += count * op.count * sum(_sizes_of_one(op, letter)) * (op.sizes[letter] - op.sizes[chosen])
     return ExpertUse(tuple(counts), refusal, idle)
 
 
-def _shares_out(op: Op) -> tuple[str, str] | None:
-    return op.kernel.shares_out if op.kernel else None
+def _shares_out(op: Op) -> bool:
+    return bool(op.kernel and op.kernel.shares_out)
 
 
 def _touches_experts(op: Op) -> bool:

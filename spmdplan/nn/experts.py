@@ -36,12 +36,12 @@ class RouterBias(nnx.Variable):
 class Experts(nnx.Module):
     """Each token goes through `per_token` of the experts, and their results are weighed by the router's scores.
 
-    - `scores` is "softmax" or "sigmoid". With `normalize` a token's weights add up to 1, and then `scale` multiplies them.
-    - A token chooses only within its best `groups_per_token` of `groups` equal runs of the experts. A group is ranked by
-      the sum of its `group_best` best scores.
+    - `scores` is "softmax" or "sigmoid". With `normalize` a token's weights add up to 1. `scale` multiplies them.
+    - A token chooses only within its best `groups_per_token` of `groups` equal runs of the experts. A group is ranked
+      by the sum of its `group_best` best scores.
     - `bias` adds to the scores, only to choose, a vector that `rebalance` moves.
     - `shared_ffn` is the width of one more feed-forward, which every token goes through.
-    - With a `capacity_factor`, an expert takes only that many times an even share of a row's tokens, the earliest first.
+    - With a `capacity_factor`, an expert takes only that many times an even share of a row's tokens: the first ones.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Experts(nnx.Module):
         self.shared_down = scope.normal("shared_down", std, **outward) if shared_ffn else None
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> tuple[jax.Array, Routing]:
-        """`x` is `[batch, length, embed]`. A token whose `mask` is false is padding: it is neither routed nor counted."""
+        """`x` is `[batch, length, embed]`. A token whose `mask` is false is padding, and is not routed or counted."""
         hidden = self.router.shape[-2]
         if x.ndim != 3 or x.shape[2] != hidden:
             raise InputError(f"nn.Experts takes [batch, length, {hidden}], not an array of shape {x.shape}")

@@ -55,7 +55,7 @@ class Kernel:
     # (k, h): each entry of k serves a run of h, so k is split only in step with h.
     groups: tuple[str, str] | None = None
     normalises: str = ""  # a letter over which it adds up statistics, as a softmax does
-    # (x, k): each token uses k of the entries of x. It sends tokens to them by itself, so x may share an axis with them.
+    # (x, k): each token uses k of the entries of x. It sends the tokens to them, so one axis may split both.
     shares_out: tuple[str, str] | None = None
     transposes: int = 0  # where autodiff makes a per-device kernel's backward pass: how many inputs the two share
 

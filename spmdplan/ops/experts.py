@@ -49,12 +49,16 @@ class Mixture(FusedOp):
         hidden = self.activation(jnp.einsum("ble,xem->blxm", x, gate)) * jnp.einsum("ble,xem->blxm", x, up)
         return jnp.einsum("blxm,xme->ble", (hidden * weighed[..., None]).astype(x.dtype), down)
 
-    def declared(self, chip: Chip, x: jax.Array, choices: jax.Array, shares: jax.Array, *weights: jax.Array) -> jax.Array:
+    def declared(
+        self, chip: Chip, x: jax.Array, choices: jax.Array, shares: jax.Array, *weights: jax.Array
+    ) -> jax.Array:
         kind = choose_kernel(chip, x.dtype)
 
         def kernel(signature: str, work: Callable[[_Costs], Work]) -> Kernel:
             def of_device(sizes: Mapping[str, int], cp: int) -> Work:
-                room = Room(sizes["b"] * sizes["l"], sizes["k"], self.experts, sizes.get(DEVICES, 1), self.capacity_factor)
+                room = Room(
+                    sizes["b"] * sizes["l"], sizes["k"], self.experts, sizes.get(DEVICES, 1), self.capacity_factor
+                )
                 return work(_Costs(room, kind, sizes["e"], sizes["m"], x.dtype))
 
             return Kernel(f"{kind} experts", signature, of_device, whole="ek", shares_out=("x", "k"))
@@ -77,7 +81,9 @@ class Mixture(FusedOp):
 
         return _result(with_gradient(forward, backward, Tokens(x, choices, shares), Matrices(*weights)))
 
-    def sharded(self, mode: Sharded, x: jax.Array, choices: jax.Array, shares: jax.Array, *weights: jax.Array) -> jax.Array:
+    def sharded(
+        self, mode: Sharded, x: jax.Array, choices: jax.Array, shares: jax.Array, *weights: jax.Array
+    ) -> jax.Array:
         by_expert, by_ffn = mode.rules.spec((EXPERTS, _FFN))
         by_row, by_length = mode.rules.without(by_ffn).spec(ROWS)
         rows = by_row, by_length + tuple(axis for axis in by_expert if axis not in by_row + by_length)
@@ -157,7 +163,11 @@ class _Costs:
     def _matmul(self, columns: int, inner: int) -> tuple[int, int, int, int]:
         """Megablox does only the rows that there are, with a tile twice over, but the fullest device sets the pace."""
         room = self.room
-        rows = room.seats if self.kernel == "batched" else max(room.seats, int(room.even_load + tile_bound(room.even_load)))
+        rows = (
+            room.seats
+            if self.kernel == "batched"
+            else max(room.seats, int(room.even_load + tile_bound(room.even_load)))
+        )
         return room.own_experts, rows, columns, inner
 
     def _seated_bytes(self, width: int) -> int:

@@ -7,7 +7,7 @@ Under the runtime they become sharding constraints and tuned kernels. A recordin
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -43,8 +43,8 @@ class Sharded:
     eager: bool = False
     attention: str | None = None  # a kernel to use in place of the platform's
     ordered: bool = False  # whether the runtime orders collectives, and so needs each apart from its matmul
-    # The splits that the replicas have made already, and that `rules` therefore lacks. A replica sees only its own piece.
-    replica_rules: Rules = Rules()
+    # The splits that the replicas have made already, and that `rules` therefore lacks.
+    replica_rules: Rules = field(default_factory=Rules)
     experts: str | None = None  # a grouped matmul to use in place of the platform's
 
     @property
@@ -87,7 +87,9 @@ class Sharded:
         """
         return self._mapped(lambda *pieces: tuple(function(*pieces)), inputs, tuple(map(partition_spec, outputs)))
 
-    def tree_per_device(self, function: Callable[..., Any], inputs: Sequence[tuple[jax.Array, Spec]], spec: Spec) -> Any:
+    def tree_per_device(
+        self, function: Callable[..., Any], inputs: Sequence[tuple[jax.Array, Spec]], spec: Spec
+    ) -> Any:
         """Likewise, for a function that returns any pytree, all of whose arrays have one spec."""
         return self._mapped(function, inputs, partition_spec(spec))
 

@@ -7,6 +7,7 @@ from spmdplan.layout.axes import Axes
 from spmdplan.layout.route import Route, Sum, When
 from spmdplan.layout.rules import Spec, padded_shape, ways
 from spmdplan.model.tree import Weights
+from spmdplan.runtime.own_pieces import put_together
 from spmdplan.runtime.replicas import Replicas
 
 
@@ -41,7 +42,7 @@ class GradientSums:
     def reduced(self, path: str, gradient: jax.Array, stack: Spec) -> jax.Array:
         """One use's gradient, as `[*stack, replicas, *weight]`, summed as far as it must be to join its total."""
         route = self._routes[path]
-        gradient, replicas = self._replicas.put_together(gradient, route.place, stack)
+        gradient, replicas = put_together(self._mode, self._replicas.axes, gradient, route.place, stack)
         own = slice(route.place.first_own_dimension, None)
 
         def pinned(x: jax.Array, spec: Spec) -> jax.Array:

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from spmdplan.layout.axes import BATCH, COMPUTE_AXES, LENGTH, Axes
+from spmdplan.layout.axes import BATCH, COMPUTE_AXES, LENGTH
 from spmdplan.layout.layout import Layout
-from spmdplan.layout.route import Placement
 from spmdplan.layout.rules import Names, Spec, ways
 from spmdplan.model.keys import Keying, microbatch_keys
 from spmdplan.model.loss import Weighted
@@ -22,6 +21,7 @@ from spmdplan.model.objective import Objective
 from spmdplan.model.tree import Weights
 from spmdplan.ops.modes import REPLICA, Sharded, use_mode
 from spmdplan.passes.convolutions import with_local_convolutions
+from spmdplan.runtime.own_pieces import OwnPieces, handed_out
 
 
 class Microbatches(NamedTuple):
@@ -30,12 +30,6 @@ class Microbatches(NamedTuple):
     batch: Any
     keys: Any
     keying: Keying
-
-
-class _Own(NamedTuple):
-    """Among the arguments that all replicas share, a weight of which each has its own piece."""
-
-    pieces: jax.Array  # with the replicas first
 
 
 class Replicas:
@@ -55,49 +49,20 @@ class Replicas:
             with use_mode(self.inner):
                 if not self.axes:
                     return function(shared, *parts)
-                leaves, structure = jax.tree.flatten(shared, is_leaf=lambda node: isinstance(node, _Own))
+                leaves, structure = jax.tree.flatten(shared, is_leaf=lambda node: isinstance(node, OwnPieces))
 
                 def of_replica(pieces: dict[int, jax.Array], *parts: Any) -> Any:
                     return function(jax.tree.unflatten(structure, map(pieces.get, itertools.count(), leaves)), *parts)
 
-                pieces = {at: leaf.pieces for at, leaf in enumerate(leaves) if isinstance(leaf, _Own)}
+                pieces = {at: leaf.by_replica for at, leaf in enumerate(leaves) if isinstance(leaf, OwnPieces)}
                 return jax.vmap(of_replica, axis_name=REPLICA, spmd_axis_name=self.axes)(pieces, *parts)
 
         return run
 
     def handed_out(self, weights: Weights, stages: Spec | None = None) -> dict[str, Any]:
-        """Fetched weights as `map` takes them, so that a replica sees only its own experts. No data moves.
-
-        With `stages`, these are single layers, after dimensions of that spec.
-        """
-
-        def handed(x: jax.Array, place: Placement) -> Any:
-            if not (axes := self.own_axes(place)):
-                return x
-            first, own = stages or (), place.compute[0 if stages is None else 1 :]
-            spec = (*first, self.axes, *_without(own, axes))
-            [pieces] = self.mode.per_device(lambda x: [jnp.expand_dims(x, len(first))], [(x, first + own)], [spec])
-            shape = [piece if set(axes) & set(split) else whole for piece, whole, split in zip(pieces.shape[len(first) + 1 :], x.shape[len(first) :], own)]
-            return _Own(self.mode.unpad(pieces, (*pieces.shape[: len(first) + 1], *shape), spec))
-
-        return {path: handed(x, self.layout.places[path]) for path, x in weights.items()}
-
-    def put_together(self, gradient: jax.Array, place: Placement, stack: Spec) -> tuple[jax.Array, Axes]:
-        """From the replicas' `[*stack, replicas, *piece]` to the whole weight's gradient. No data moves.
-
-        It also returns the axes of the replicas that are left. If there are none, their dimension is gone too.
-        """
-        if not (axes := self.own_axes(place)):
-            return gradient, self.axes
-        left, at, own = tuple(axis for axis in self.axes if axis not in axes), len(stack), place.compute[place.first_own_dimension :]
-        spec = (*stack, left, *own) if left else (*stack, *own)
-        given = gradient, (*stack, self.axes, *_without(own, axes))
-        [whole] = self.mode.per_device(lambda x: [x if left else x.squeeze(at)], [given], [spec])
-        shape = (*gradient.shape[:at], *whole.shape[at : -len(own)], *place.shape[place.first_own_dimension :])
-        return self.mode.unpad(whole, shape, spec), left
-
-    def own_axes(self, place: Placement) -> Axes:
-        return tuple(axis for axis in place.expert_axes if axis in self.axes)
+        """Fetched weights as `map` takes them, so that a replica sees only its own experts."""
+        places = self.layout.places
+        return {path: handed_out(self.mode, self.axes, x, places[path], stages) for path, x in weights.items()}
 
     def cut(self, objective: Objective, batch: Any, key: jax.Array, carried: Weights) -> Microbatches:
         """The rows' keys are cut with the rows. From a single key, each microbatch gets one of its own."""
@@ -132,7 +97,3 @@ class Replicas:
     def zero_loss(self) -> Weighted:
         zeros = self.mode.pin(jnp.zeros((self.count,) if self.axes else (), jnp.float32), self.spec)
         return Weighted(zeros, zeros)
-
-
-def _without(spec: Spec, dropped: Axes) -> Spec:
-    return tuple(tuple(axis for axis in axes if axis not in dropped) for axes in spec)

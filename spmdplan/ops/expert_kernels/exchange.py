@@ -18,7 +18,7 @@ from spmdplan.ops.expert_kernels.room import OVERFLOW
 
 @dataclass(frozen=True)
 class Exchange:
-    """All its methods run on each device. What arrives is `Tokens` with one choice each, among that device's experts."""
+    """Its methods run on each device. What arrives is `Tokens` with one choice each, among that device's experts."""
 
     local: LocalExperts
     axes: Axes  # along which the experts are shared out

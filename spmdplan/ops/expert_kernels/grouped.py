@@ -58,7 +58,10 @@ class Megablox:
     def weight_gradient(self, rows: jax.Array, gradient: jax.Array) -> jax.Array:
         from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm
 
-        sides = _side_tile(rows.shape[1], _TPU_TILE_BYTES // 4), _side_tile(gradient.shape[1], _TPU_TILE_BYTES // rows.itemsize)
+        sides = (
+            _side_tile(rows.shape[1], _TPU_TILE_BYTES // 4),
+            _side_tile(gradient.shape[1], _TPU_TILE_BYTES // rows.itemsize),
+        )
         return tgmm(rows.T, gradient, self.lengths, jnp.float32, (self.row_tile, *sides), interpret=self.interpret)
 
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from spmdplan.layout.rules import ceil_div
 from spmdplan.ops.expert_kernels.grouped import Batched, Grouped, Megablox, row_tile
-from spmdplan.ops.expert_kernels.queues import Queues, taken
-from spmdplan.ops.expert_kernels.queues import Places
+from spmdplan.ops.expert_kernels.queues import Places, Queues, taken
 from spmdplan.ops.expert_kernels.room import OVERFLOW, Room
 
 
@@ -64,12 +63,16 @@ class LocalExperts:
         rows, shares = seats.spread(tokens.rows), seats.picked(tokens.shares)
         own = self._gradients(grouped, rows, shares, opened, weights, seats.spread(dy))
         sums = Gradients(seats.added(own.rows), seats.returned(own.shares), own.weights)
-        return self.backward_by_tiles(tokens, weights, dy, sums, queues, self.room.seats) if self._may_overflow else sums
+        return (
+            self.backward_by_tiles(tokens, weights, dy, sums, queues, self.room.seats) if self._may_overflow else sums
+        )
 
     def queues(self, tokens: Tokens) -> Queues:
         return Queues(tokens.choices, self.room.own_experts)
 
-    def forward_by_tiles(self, tokens: Tokens, weights: Matrices, y: jax.Array, queues: Queues, first: int) -> jax.Array:
+    def forward_by_tiles(
+        self, tokens: Tokens, weights: Matrices, y: jax.Array, queues: Queues, first: int
+    ) -> jax.Array:
         """Adds to `y` the results of each expert's rows from its `first` on."""
 
         def visit(y: jax.Array, expert: jax.Array, entries: jax.Array) -> jax.Array:
@@ -86,13 +89,19 @@ class LocalExperts:
 
         def visit(sums: Gradients, expert: jax.Array, entries: jax.Array) -> Gradients:
             at, choice = jnp.divmod(entries, tokens.choices.shape[1])
-            rows, shares, own = taken(tokens.rows, at), taken(tokens.shares.ravel(), entries), _of_expert(weights, expert)
+            rows, shares, own = (
+                taken(tokens.rows, at),
+                taken(tokens.shares.ravel(), entries),
+                _of_expert(weights, expert),
+            )
             new = self._gradients(_ONE, rows, shares, _opened(_ONE, rows, own), own, taken(dy, at))
             totals = jax.tree.map(jnp.add, _of_expert(sums.weights, expert), new.weights)
             return Gradients(
                 sums.rows.at[at].add(new.rows, mode="drop"),
                 sums.shares.at[at, choice].add(new.shares, mode="drop"),
-                jax.tree.map(lambda x, total: jax.lax.dynamic_update_slice_in_dim(x, total, expert, 0), sums.weights, totals),
+                jax.tree.map(
+                    lambda x, total: jax.lax.dynamic_update_slice_in_dim(x, total, expert, 0), sums.weights, totals
+                ),
             )
 
         return self._over_tiles(queues, first, visit, sums)
@@ -132,7 +141,9 @@ class LocalExperts:
     ) -> Gradients:
         hidden, pullback = jax.vjp(self._hidden, opened, shares)
         (dgate, dup), dshares = pullback(grouped.product(dy, weights.down, transposed=True))
-        drows = grouped.product(dgate, weights.gate, transposed=True) + grouped.product(dup, weights.up, transposed=True)
+        drows = grouped.product(dgate, weights.gate, transposed=True) + grouped.product(
+            dup, weights.up, transposed=True
+        )
         pairs = (rows, dgate), (rows, dup), (hidden, dy)
         return Gradients(drows, dshares, Matrices(*(grouped.weight_gradient(*pair) for pair in pairs)))
 

@@ -1,7 +1,7 @@
 """The experts' two passes on the mesh.
 
-Each is a chain of functions that run on each device. They stand apart so that remat repeats only those that the backward
-pass needs, and so that an exchange can be scheduled beside other work.
+Each is a chain of functions that run on each device. They stand apart so that remat repeats only those that the
+backward pass needs, and so that an exchange can be scheduled beside other work.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,9 @@ class Saved(NamedTuple):
 class OnMesh:
     """Between two functions, the devices' own arrays lie one after another along the first dimension."""
 
-    def __init__(self, mode: Sharded, local: LocalExperts, exchange: Exchange | None, rows: Spec, weights: Spec) -> None:
+    def __init__(
+        self, mode: Sharded, local: LocalExperts, exchange: Exchange | None, rows: Spec, weights: Spec
+    ) -> None:
         """The specs are those of `[batch, length]`, and of `[experts, embed, ffn]`."""
         self._mode, self._local, self._exchange = mode, local, exchange
         self._rows, self._by_ffn = (*rows, ()), weights[2]
@@ -69,7 +71,8 @@ class OnMesh:
             def later(own: Tokens, dy: jax.Array, sums: Gradients, weights: Matrices) -> Gradients:
                 return exchange.backward_later(own, weights, dy, sums)
 
-            sums = Gradients(*self._run(fetch, sums.rows, sums.shares, flat.choices), sums.weights)
+            drows, dshares = self._run(fetch, sums.rows, sums.shares, flat.choices)
+            sums = Gradients(drows, dshares, sums.weights)
             if exchange.may_overflow:
                 sums = self._run(later, flat, dy, sums, weights=cast)
         dtokens: Any = self._joined(sums.rows, tokens.rows), None, self._joined(sums.shares, tokens.shares)
@@ -116,8 +119,8 @@ def _kept(tree: Any) -> Any:
 
 
 def _without_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap` a loop with a bound of its own would copy all that it carries in every turn, and a slice would become
-    a gather. On one device the step's maps over replicas and stages have a single entry, which is simply taken out.
+    """Under `vmap` a loop with a bound of its own would copy all that it carries in every turn, and a slice would
+    become a gather. On one device the step's maps over replicas and stages have a single entry, which is taken out.
     """
     wrapped = jax.custom_batching.custom_vmap(function)
 

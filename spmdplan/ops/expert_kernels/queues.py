@@ -60,5 +60,7 @@ class Queues:
 
     def end_to_end(self, size: int) -> Places:
         """All of every queue, with no gap, in a buffer of at least as many places as there are choices."""
-        entries = jnp.where(jnp.arange(size) < self.lengths.sum(), taken(self._order, jnp.arange(size)), self._keys.size)
+        entries = jnp.where(
+            jnp.arange(size) < self.lengths.sum(), taken(self._order, jnp.arange(size)), self._keys.size
+        )
         return Places(entries, jnp.where(self._keys < len(self.lengths), self._sorted_place, size))

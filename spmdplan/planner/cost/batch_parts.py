@@ -32,7 +32,7 @@ class BatchParts:
         return not (graph.convolutions or graph.layers_draw_with_rbg or graph.cuts.refusal(BATCH, parts))
 
     def block_parts(self, strategy: Strategy) -> int:
-        """Under tp or ep a block runs on two halves of a device's rows, if their number is even and the model allows."""
+        """Under tp or ep a block runs on two halves of a device's rows, if they are even and the model allows it."""
         parts = 2 * strategy.row_ways * strategy.microbatches
         stream, rows = self._graph.stream, self._graph.objective.rows
         is_wanted = self._orders_collectives and strategy.tp * strategy.ep > 1

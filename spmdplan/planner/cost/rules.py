@@ -7,7 +7,17 @@ from functools import cached_property
 
 from spmdplan.graph.ops import Op
 from spmdplan.graph.trace import Graph
-from spmdplan.layout.axes import BATCH, COMPUTE_AXES, DATA_AXES, EXPERT_AXES, EXPERTS, LENGTH, ROW_AXES, Axes, axes_that_split
+from spmdplan.layout.axes import (
+    BATCH,
+    COMPUTE_AXES,
+    DATA_AXES,
+    EXPERT_AXES,
+    EXPERTS,
+    LENGTH,
+    ROW_AXES,
+    Axes,
+    axes_that_split,
+)
 from spmdplan.layout.rules import Rules
 from spmdplan.layout.strategy import Strategy
 
@@ -98,7 +108,10 @@ class RuleBook:
 
     def weight_rules(self, strategy: Strategy) -> Rules:
         """Without the splits of the data, which a weight with a dimension of the same name does not take."""
-        kept = ((name, tuple(a for a in axes if name == EXPERTS or a not in DATA_AXES)) for name, axes in self.rules(strategy).pairs)
+        kept = (
+            (name, tuple(a for a in axes if name == EXPERTS or a not in DATA_AXES))
+            for name, axes in self.rules(strategy).pairs
+        )
         return Rules(tuple((name, axes) for name, axes in kept if axes))
 
     def _keeps_experts_whole(self, strategy: Strategy) -> bool:

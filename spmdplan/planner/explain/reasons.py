@@ -11,7 +11,7 @@ from spmdplan.report.units import duration, size
 def cause_of_loss(floor: Price, best: Price) -> str:
     """Memory, or else the part of the step that most exceeds the winner's.
 
-    `floor` may be only a lower bound, which cannot tell apart the axes that only split rows, so they are named together.
+    `floor` may be only a lower bound, which cannot tell apart the axes that only split rows, so they count as one.
     """
     if not floor.fits:
         return "memory"

@@ -204,9 +204,15 @@ class Bounds:
     @cached_property
     def _whole_bytes(self) -> list[tuple[int, int]]:
         """Outside the experts, and then in any: the bytes of the weights with their moments, and of their gradients."""
-        whole, experts = self._pricer.whole_state_bytes, self._pricer.state(Strategy()).bytes_of(self._graph.expert_paths)
+        whole, experts = (
+            self._pricer.whole_state_bytes,
+            self._pricer.state(Strategy()).bytes_of(self._graph.expert_paths),
+        )
         kinds = [{kind: size - experts[kind] for kind, size in whole.items()}, experts]
-        return [(own["parameters"] + own["optimizer"], own["gradients"]) for own in kinds[: 2 if self._graph.expert_paths else 1]]
+        return [
+            (own["parameters"] + own["optimizer"], own["gradients"])
+            for own in kinds[: 2 if self._graph.expert_paths else 1]
+        ]
 
     def _state_floors(self, shape: Strategy) -> Iterator[_StateFloor]:
         pricer, (elements, dtype) = self._pricer, self._layer_gradients
@@ -222,12 +228,18 @@ class Bounds:
             if may_lack_replicas and any(axis in COPY_AXES for axis in mesh.active(ROW_AXES)):
                 replicas = ()
             for sharing in sharings:
-                state_bytes, each_step, each_use = 0, 0.0, []
+                state_bytes, each_step, each_use = 0, 0.0, list[float]()
                 for (stored, gradients), count, own_axes in zip(self._whole_bytes, on_a_stage, ((), EXPERT_AXES)):
-                    unit, split = unit_cost(mesh, sharing.zero, replicas, dtype, own_axes), parts * ways(own_axes, sizes)
+                    unit, split = (
+                        unit_cost(mesh, sharing.zero, replicas, dtype, own_axes),
+                        parts * ways(own_axes, sizes),
+                    )
                     state_bytes += stored // (split * unit.stored_ways) + gradients // (split * unit.gradient_ways)
                     if has_traffic:
-                        each_use += _gather_seconds(links, unit.each_use), memory_seconds(pricer.cluster, unit.handling_bytes)
+                        each_use += (
+                            _gather_seconds(links, unit.each_use),
+                            memory_seconds(pricer.cluster, unit.handling_bytes),
+                        )
                         each_step += count * _gather_seconds(links, unit.each_step)
                 yield _StateFloor(sharing, state_bytes, each_step, *each_use)
 

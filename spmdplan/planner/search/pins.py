@@ -7,7 +7,17 @@ from typing import Any
 from spmdplan.config.schema import Pins
 from spmdplan.errors import InputError, nearest_values, suggest
 from spmdplan.graph.trace import Graph
-from spmdplan.layout.axes import BATCH, COMPUTE_AXES, EXPERT_AXES, EXPERTS, GATHER_AXES, LAYERS, LENGTH, MESH_AXES, axes_that_split
+from spmdplan.layout.axes import (
+    BATCH,
+    COMPUTE_AXES,
+    EXPERT_AXES,
+    EXPERTS,
+    GATHER_AXES,
+    LAYERS,
+    LENGTH,
+    MESH_AXES,
+    axes_that_split,
+)
 from spmdplan.layout.rules import divisors
 from spmdplan.planner.cost.placement import dimensions_of
 
