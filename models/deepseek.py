@@ -74,7 +74,7 @@ class DeepSeekSizes(ExpertSizes):
             "rope_dim": 2 * max(self.head_size // 4, 1),
             "value_dim": self.head_size,
             "query_rank": min(1536, max(self.hidden // 2, 1)) if is_v3 else 0,
-            "kv_rank": min(512, max(self.hidden // 4, 1)),
+            "kv_rank": min(512, 2 * max(self.hidden // 8, 1)),
             "dense_layers": min(3 if is_v3 else 1, self.layers - 1) if self.ffn else 0,
             "shared_experts": 1 if is_v3 else 2,
             "expert_groups": groups,

@@ -1,11 +1,10 @@
 """Hugging Face weights, streamed from safetensors into the sharded state one tensor at a time."""
 
 import hashlib
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +34,34 @@ def hub_tensors(model: Model, paths: Iterable[str]) -> list[HubTensor]:
     return tensors
 
 
+class _Home(NamedTuple):
+    """Where a tensor is stored."""
+
+    file: Path
+    name: str
+    within: tuple[int, slice] | None = None  # its expert and its rows, if one tensor holds all of a layer's experts
+
+
+class _Joined(NamedTuple):
+    """A stored tensor that holds all of a layer's experts."""
+
+    shape: Shape
+    members: dict[str, tuple[int, slice]]  # where each expert's own tensor lies in it
+
+
+def _joined_tensors(tensors: Iterable[HubTensor], shapes: Mapping[str, Shape]) -> dict[str, _Joined]:
+    joined: dict[str, _Joined] = {}
+    for tensor in tensors:
+        if (fused := tensor.fused) is None:
+            continue
+        experts, (rows, columns) = shapes[tensor.paths[0]][1], tensor.shape(shapes)
+        for layer, expert in tensor.indices(shapes):
+            empty = _Joined((experts, fused.parts * rows, columns), {})
+            members = joined.setdefault(fused.name.format(tensor.layer_at(layer)), empty).members
+            members[tensor.name_at(layer, expert)] = expert, slice(fused.part * rows, (fused.part + 1) * rows)
+    return joined
+
+
 class Pretrained:
     """A model's safetensors files. Every name and shape is checked at once, and each weight is read when asked for."""
 
@@ -50,7 +77,8 @@ class Pretrained:
         tensors = hub_tensors(model, shapes)
         self._tensor_of: dict[str, HubTensor] = {path: tensor for tensor in tensors for path in tensor.paths}
         wanted = {name: tensor.shape(shapes) for tensor in tensors for name in tensor.names(shapes)}
-        self._homes: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
+        self._homes: dict[str, _Home] = {}
+        self._joined, self._settings = _joined_tensors(tensors, shapes), model.base.settings
         for file in self._files():
             with self._opened(file) as opened:
                 for stored in opened.keys():  # noqa: SIM118 (it is no dict)
@@ -67,26 +95,38 @@ class Pretrained:
         """A hash of the start of every tensor, which does not depend on how the tensors are divided among files."""
         digest = hashlib.sha256()
         for name in self._names:
-            file, stored = self._homes[name]
+            file, stored, within = self._homes[name]
+            first = (within[0], slice(within[1].start, within[1].start + 1)) if within else slice(1)
             with self._opened(file) as opened:
-                digest.update(np.asarray(opened.get_slice(stored)[:1], "<f4").tobytes())
+                digest.update(np.asarray(opened.get_slice(stored)[first], "<f4").tobytes())
         return digest.hexdigest()[:16]
 
     def sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
         path = name.removeprefix(PARAMS)
         tensor = self._tensor_of[path]
 
-        def placed(stored: str, sharding: Any) -> jax.Array:
-            whole = tensor.part(path, self._read(stored), self._shapes)
-            return jax.make_array_from_callback(whole.shape, sharding, lambda at: np.array(whole[at], like.dtype))
+        def read(*index: int) -> np.ndarray:
+            return tensor.part(path, self._read(tensor.name_at(*index)), self._shapes)
+
+        def placed(sharding: Any, *layer: int) -> jax.Array:
+            shape = like.shape[len(layer) :]
+            if tensor.depth == len(layer):
+                whole = read(*layer)
+                return jax.make_array_from_callback(shape, sharding, lambda at: np.array(whole[at], like.dtype))
+
+            def own_experts(at: Any) -> np.ndarray:
+                experts = range(shape[0])[at[0]]
+                return np.stack([np.array(read(*layer, expert)[at[1:]], like.dtype) for expert in experts])
+
+            return jax.make_array_from_callback(shape, sharding, own_experts)
 
         if not tensor.is_stacked:
-            return placed(tensor.name, like.sharding).block_until_ready()
+            return placed(like.sharding).block_until_ready()
         one_layer = NamedSharding(like.sharding.mesh, PartitionSpec(*like.sharding.spec[1:]))
         stack = jax.jit(lambda: jnp.zeros(like.shape, like.dtype), out_shardings=like.sharding)()
         insert = jax.jit(_with_layer, donate_argnums=0, out_shardings=like.sharding)
-        for layer, stored in enumerate(tensor.names(self._shapes)):
-            stack = insert(stack, placed(stored, one_layer), np.int32(layer)).block_until_ready()
+        for layer in range(like.shape[0]):
+            stack = insert(stack, placed(one_layer, layer), np.int32(layer)).block_until_ready()
         return stack
 
     def _files(self) -> list[Path]:
@@ -104,24 +144,26 @@ class Pretrained:
 
     def _register(self, file: Path, stored: str, entry: Any, wanted: Mapping[str, Shape]) -> None:
         """Checks the tensor that the file calls `stored`, and records where it is."""
-        name = stored if stored in wanted or stored == self._hub.tied_head else self._hub.prefix + stored
-        if name not in wanted and name != self._hub.tied_head:
-            if re.fullmatch(self._hub.ignored, stored):
+        names = (prefix + self._hub.renamed(stored) for prefix in ("", self._hub.prefix))
+        name = next((own for own in names if own in wanted or own in self._joined or own == self._hub.tied_head), None)
+        if name is None:
+            if self._hub.skips(stored, self._settings):
                 return
             raise self._error(f"it holds {stored}, for which the model of its config.json has no place")
-        if name in self._homes:
-            raise self._error(f"it holds {name} twice")
+        shape, members = self._joined[name] if name in self._joined else (wanted.get(name), {name: None})
+        if twice := [member for member in members if member in self._homes]:
+            raise self._error(f"it holds {twice[0]} twice")
         if entry.get_dtype() not in _DTYPES:
             raise self._error(f"{stored} is {entry.get_dtype()}, and quantized weights are not supported")
-        if name in wanted and tuple(entry.get_shape()) != wanted[name]:
-            raise self._error(f"{stored} has shape {entry.get_shape()}, and config.json means {list(wanted[name])}")
-        self._homes[name] = file, stored
+        if shape is not None and tuple(entry.get_shape()) != shape:
+            raise self._error(f"{stored} has shape {entry.get_shape()}, and config.json means {list(shape)}")
+        self._homes |= {member: _Home(file, stored, within) for member, within in members.items()}
 
     def _read(self, name: str) -> np.ndarray:
         """The file is opened anew each time, since its pages count as this process's memory while it is mapped."""
-        file, stored = self._homes[name]
+        file, stored, within = self._homes[name]
         with self._opened(file) as opened:
-            return opened.get_tensor(stored)
+            return opened.get_tensor(stored) if within is None else opened.get_slice(stored)[within]
 
     @contextmanager
     def _opened(self, file: Path) -> Iterator[Any]:
