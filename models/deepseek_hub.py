@@ -97,6 +97,7 @@ class DeepSeekOnHub(LlamaOnHub):
         **MistralOnHub.supported,
         "sliding_window": (),
         "moe_layer_freq": (1,),
+        "use_mla": (True,),
     }
 
     @property
@@ -120,6 +121,8 @@ class DeepSeekOnHub(LlamaOnHub):
     def read(self, config: Mapping[str, Any]) -> dict[str, Any]:
         kind = _model_type(config)
         self.require(config, num_key_value_heads=(config["num_attention_heads"],), **_SUPPORTED[kind])
+        for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"):
+            whole(config, key, 1)  # or a null would take the family's default
         sizes = super().read(config)
         if sizes.get("rope_type", "yarn") != "yarn":
             self.require(table_at(config, "rope_scaling") or config["rope_parameters"], mscale_all_dim=(0,))

@@ -1,0 +1,184 @@
+"""The families after Llama against transformers, each direction on its own, at sizes that divide by nothing."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import spmdplan
+from spmdplan.api import job_of
+from spmdplan.config.load import load
+from spmdplan.storage.portable import Portable
+from spmdplan.storage.pretrained import Pretrained
+from support.runs import curve
+from support.tiny import config, pinned
+from support.tokens import bare
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+VOCAB, ROWS, LENGTH, STEPS, RATE = 101, 4, 24, 3, 0.05
+IDS = np.random.default_rng(0).integers(0, VOCAB, STEPS * ROWS * LENGTH + 1, np.int32)
+TOKENS = IDS[: 2 * LENGTH].reshape(2, LENGTH)
+
+COMMON = {"hidden_size": 36, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 50}
+COMMON |= {"vocab_size": VOCAB, "num_hidden_layers": 3, "head_dim": 8, "rms_norm_eps": 1e-3, "pad_token_id": None}
+LINEAR = {"rope_type": "linear", "factor": 3.0, "rope_theta": 300.0}
+YARN = {"rope_type": "yarn", "factor": 5.0, "rope_theta": 30.0, "original_max_position_embeddings": 40, "beta_fast": 4}
+LATENT = {"num_key_value_heads": 6, "kv_lora_rank": 14, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 7}
+LATENT |= {"first_k_dense_replace": 1, "num_experts_per_tok": 3, "moe_intermediate_size": 11}
+LATENT |= {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.5}
+
+# For each model_type: the arguments of its config, and the layout under which it is trained here.
+THEIRS = {
+    "mistral": ({"sliding_window": 7, "rope_parameters": LINEAR}, {"tp": 2, "cp": 2}),
+    "qwen2": (
+        {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "rope_parameters": YARN},
+        {"tp": 4, "sequence_parallel": True},
+    ),
+    "qwen3": ({"tie_word_embeddings": True}, {"fsdp": 2, "tp": 2, "remat": "full"}),
+    "gemma2": (
+        {"num_hidden_layers": 5, "sliding_window": 5, "query_pre_attn_scalar": 3}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+        {"tp": 2, "dp": 2},
+    ),
+    "gemma3_text": (
+        {"num_hidden_layers": 5, "sliding_window": 5, "sliding_window_pattern": 2, "query_pre_attn_scalar": 11}
+        | {"rope_parameters": {"full_attention": LINEAR, "sliding_attention": {"rope_theta": 20.0}}},
+        {"tp": 2, "fsdp": 2},
+    ),
+    "mixtral": ({"num_local_experts": 5, "sliding_window": 9}, {"ep": 2, "pp": 2, "microbatches": 2}),
+    "qwen3_moe": (
+        {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 11, "mlp_only_layers": [2]},
+        {"ep": 2, "fsdp": 2, "tp": 2},
+    ),
+    "deepseek_v2": (
+        LATENT
+        | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}
+        | {"rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7}},
+        {"ep": 2, "cp": 2},
+    ),
+    "deepseek_v3": (
+        LATENT | {"q_lora_rank": 17, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+        {"ep": 4, "tp": 2, "sequence_parallel": True},
+    ),
+}
+
+ODD = {"layers": 2, "hidden": 36, "heads": 3, "ffn": 50, "vocab": 257}
+STRETCHED = {"rope_theta": 30, "rope_factor": 4, "rope_original_length": 40, "rope_beta_fast": 4}
+EXPERTS = {"experts": 6, "experts_per_token": 2, "expert_ffn": 11}
+OURS = {
+    "llama": {"rope_type": "yarn", "rope_attention_factor": 1.3, **STRETCHED},
+    "mistral": {"kv_heads": 1, "window": 7, "rope_type": "linear", "rope_factor": 3},
+    "qwen2": {"window": 5, "window_pattern": "SF", **STRETCHED},
+    "qwen3": {"head_dim": 8, "tie_embeddings": True},
+    "gemma2": {"window": 5, "query_scalar": 3, "attention_cap": 2, "logit_cap": 3},
+    "gemma3": {"window": 5, "window_pattern": "SF", "rope_local_theta": 20, **STRETCHED},
+    "mixtral": {"ffn": None, **EXPERTS},
+    "qwen3_moe": {"expert_pattern": "DE", "window": 9, **EXPERTS},
+    "deepseek": {"expert_groups": 3, "rope_mscale": 0.9, "rope_mscale_all_dim": 0.7, **EXPERTS, **STRETCHED},
+    "deepseek 2": {"version": 2, "ffn": None, **EXPERTS},
+}
+
+
+def assert_close(ours, wanted):
+    error = np.abs(np.asarray(ours) - wanted).max() / np.abs(wanted).max()
+    print(f"logits differ by {error:.1e} of their scale")
+    assert error < 1e-4
+
+
+def logits_there(model, tokens):
+    import torch
+
+    return model(torch.tensor(tokens).long()).logits
+
+
+def loaded_there(source):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    model, report = AutoModelForCausalLM.from_pretrained(source, output_loading_info=True, **options)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    return model
+
+
+def saved_there(model_type, folder, **options):
+    """Every norm and bias is moved off its first value, and so is DeepSeek's bias, which is no parameter."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    settings = json.loads(json.dumps(COMMON | THEIRS[model_type][0]))  # since transformers changes what it is given
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    for tensor in model.state_dict().values():
+        tensor.add_(0.2 * torch.randn_like(tensor))
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def logits_here(model, tokens):
+    return jax.jit(lambda model: model(tokens))(model)
+
+
+def loaded_here(source):
+    loaded = load(config() | {"model": {"pretrained": source}})
+    job = job_of(loaded)
+    pretrained = Pretrained(loaded.model, {path: own.shape for path, own in job._objective.shapes.items()})
+    return job._objective.params(Portable(job._program).unpadded_params(pretrained.sharded)), pretrained.fingerprint()
+
+
+def trained_there(model):
+    """The loss and the gradient's norm at each step."""
+    import torch
+
+    optimizer, steps = torch.optim.SGD(model.parameters(), RATE), []
+    for inputs, targets in zip(IDS[:-1].reshape(STEPS, ROWS, LENGTH), IDS[1:].reshape(STEPS, -1)):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(
+            logits_there(model, inputs).flatten(0, 1), torch.tensor(targets).long()
+        )
+        loss.backward()
+        steps.append((loss.item(), torch.nn.utils.get_total_norm([own.grad for own in model.parameters()]).item()))
+        optimizer.step()
+    return np.array(steps)
+
+
+@pytest.mark.parametrize("model_type", THEIRS)
+def test_a_model_made_there_has_its_logits_here_and_trains_as_in_pytorch_under_a_mixed_layout(model_type):
+    there = loaded_there(saved_there(model_type, "hub"))
+    assert_close(logits_here(loaded_here("hub")[0], TOKENS), logits_there(there, TOKENS).detach().numpy())
+
+    pins = pinned(**THEIRS[model_type][1])
+    tables = config(
+        data={"path": bare("a.bin", IDS), "seq_len": LENGTH, "shuffle": False},
+        train={"steps": STEPS, "global_batch": ROWS},
+        optimizer={"name": "sgd", "lr": RATE, "decay": "constant", "clip_norm": 0, "weight_decay": 0},
+        cluster=pins.pop("cluster"),
+        parallel=pins,
+    )
+    unbalanced = {"balance_loss": 0} if "num_experts_per_tok" in there.config.to_dict() else {}
+    run = spmdplan.train(tables | {"model": {"pretrained": "hub", **unbalanced}})
+    errors = np.abs(np.array([curve(run), curve(run, "grad_norm")]).T / trained_there(there) - 1).max(0)
+    print(f"the loss differs by {errors[0]:.1e}, and the gradient's norm by {errors[1]:.1e}")
+    assert errors.max() < 1e-4
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "deepseek_v3"])
+def test_experts_that_are_stored_together_are_read_as_those_stored_apart(model_type):
+    apart, together = saved_there(model_type, "apart"), saved_there(model_type, "together", save_original_format=False)
+    assert b"gate_up_proj" in Path(together, "model.safetensors").read_bytes()
+    (first, first_print), (second, second_print) = loaded_here(apart), loaded_here(together)
+    assert first_print == second_print and all(map(np.array_equal, *map(jax.tree.leaves, (first, second))))
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_a_model_trained_here_has_the_same_logits_there_under_either_spelling_of_its_config(name):
+    model = {"family": name.split()[0], **ODD, **OURS[name]}
+    run = spmdplan.train(config(model=model, data={"seq_len": LENGTH}, optimizer={"lr": 0.1, "warmup_steps": 0}))
+    ours, path = logits_here(run.params(), TOKENS), spmdplan.export(run.out, "hub") / "config.json"
+    settings = json.loads(path.read_text())
+    for left_out in (["rope_parameters"], ["rope_theta", "rope_scaling", "rope_local_base_freq"], []):
+        path.write_text(json.dumps({key: value for key, value in settings.items() if key not in left_out}))
+        assert_close(ours, logits_there(loaded_there("hub"), TOKENS).detach().numpy())
