@@ -225,6 +225,12 @@ def attention_work(
     if kind.kernel == "blockwise":  # Outside a fused kernel, the scores and their softmax pass through memory.
         moved = (24 if backward else 16) * scores
         scratch += 12 * rows * heads * block**2
+    if kind.kernel == "blockwise" and kind.is_capped:
+        # A cap leaves a GPU no other kernel, so the rest of its compiled loop is priced too. Each turn copies out its
+        # blocks, and adds to each float32 sum in four passes. These are the columns of both, for one query.
+        shared = sum(widths) * kv_heads / heads
+        copied, summed = (sum(widths) + shared, widths[0] + shared) if backward else (widths[0] + shared, widths[1])
+        moved += scores / block * (2 * itemsize * copied + 16 * summed)
     if kind.kernel == "cudnn" and kind.masks_documents:  # It works on copies that are wider by this share.
         wider = document_columns(length) / padded[0]
         moved = (2 + wider) * all_bytes

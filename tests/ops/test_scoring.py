@@ -136,6 +136,15 @@ def test_under_tp_and_cp_a_window_longer_than_a_devices_part_has_one_devices_gra
     check_layout(Windowed("llama"), cp=2, tp=2, remat="selective")
 
 
+def test_a_window_and_narrower_values_lower_the_price_of_a_capped_layer():
+    def moved(window, value_size):
+        sizes = {"b": 1, "l": 8192, "h": 4, "d": 256, "e": value_size}
+        return attention_work(Attention("blockwise", False, True), 2, 2, True, sizes, 1, window).moved_bytes
+
+    assert moved(512, 256) / moved(None, 256) == pytest.approx(31 / 128)  # in blocks of 512
+    assert moved(None, 128) < moved(None, 256) == moved(8192, 256)
+
+
 def test_a_plan_for_a_gpu_says_that_the_cap_rules_out_cudnn(monkeypatch):
     monkeypatch.setattr(nn, "causal_attention", partial(ATTEND, soft_cap=50))
     plan = spmdplan.plan(config(cluster={"device": "h100"})).to_dict()

@@ -87,9 +87,7 @@ def _flash_forward(
             return new_top, total * decay + weights.sum(-1, keepdims=True), out
 
         zeros = jnp.zeros((*q.shape[1:-1], v.shape[-1]), jnp.float32)
-        top, total, out = _over_visible(
-            visit, scoring, k, starts, i, (zeros[..., :1] + MASKED, zeros[..., :1], zeros)
-        )
+        top, total, out = _over_visible(visit, scoring, k, starts, i, (zeros[..., :1] + MASKED, zeros[..., :1], zeros))
         return (out / total).astype(q.dtype), (top + jnp.log(total))[..., 0]
 
     out, log_total = (checkpoint_name(x, ATTENTION) for x in jax.lax.map(attend, jnp.arange(len(q))))
