@@ -153,6 +153,6 @@ def test_cudnns_wider_heads_pass_through_the_step(without_a_gpu, monkeypatch):
 
 def test_a_model_whose_attention_ignores_the_positions_is_refused(monkeypatch):
     attention = spmdplan.nn.causal_attention
-    monkeypatch.setattr(spmdplan.nn, "causal_attention", lambda q, k, v, positions: attention(q, k, v))
+    monkeypatch.setattr(spmdplan.nn, "causal_attention", lambda q, k, v, positions, **_: attention(q, k, v))
     with pytest.raises(spmdplan.InputError, match="does not give its attention the positions"):
         spmdplan.train(config(data={"mask_documents": True}))

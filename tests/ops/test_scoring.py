@@ -128,7 +128,7 @@ class Windowed(Tiny):
 
 
 def test_under_tp_and_cp_a_window_longer_than_a_devices_part_has_one_devices_gradients(monkeypatch):
-    def attend(q, k, v, positions):
+    def attend(q, k, v, positions, **_):
         q, k = (jnp.concatenate([x, x[..., :4] ** 2], -1) for x in (q, k))
         return ATTEND(q, k, v, positions, window=9, scale=0.5, soft_cap=2)
 
