@@ -58,6 +58,8 @@ class LlamaOnHub(HubFormat):
         "hidden_act": ("silu",),
         "attention_bias": (False,),
         "mlp_bias": (False,),
+        "is_causal": (True,),
+        "per_layer_config": ({},),
         "sliding_window": (),
     }
 

@@ -50,12 +50,8 @@ class MistralOnHub(LlamaOnHub):
         "sliding_window": 4096,
     }
     supported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "hidden_act": ("silu",),
-        "attention_bias": (False,),
-        "mlp_bias": (False,),
+        **{key: values for key, values in LlamaOnHub.supported.items() if key != "sliding_window"},
         "attention_dropout": (0,),
-        "is_causal": (True,),
-        "per_layer_config": ({},),
     }
 
     def read(self, config: Mapping[str, Any]) -> dict[str, Any]:

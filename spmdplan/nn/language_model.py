@@ -16,7 +16,7 @@ from spmdplan.model.parts import Aux, Block, Context, ModelParts, Stack
 from spmdplan.model.stages import Stages, parts_of
 from spmdplan.nn.hub import HubFormat
 from spmdplan.nn.loss import cross_entropy, logits
-from spmdplan.nn.stacks import Kinds, block_at, patterns_in, places_of
+from spmdplan.nn.stacks import Kinds, Stacks, block_at, patterns_in, places_of
 
 Update = Callable[[Any, Mapping[str, jax.Array]], Any]
 
@@ -155,9 +155,26 @@ def _head(model: LanguageModel, x: jax.Array, batch: Mapping[str, jax.Array]) ->
     return cross_entropy(*model.unembed(x), batch["targets"], batch.get("mask"), soft_cap=model.logit_soft_cap)
 
 
+def _lone_stack(model: LanguageModel) -> Any:
+    if isinstance(model.layers, Stacks):
+        raise _not_plain("has layers of several kinds")
+    return model.layers
+
+
+def _plain_block(layer: Any, x: Any, batch: Mapping[str, jax.Array], keys: jax.Array) -> Any:
+    x, aux = _apply(layer, x, Context(batch, keys))
+    if aux.losses or aux.metrics:
+        raise _not_plain("has blocks that give side losses or metrics")
+    return x
+
+
+def _not_plain(problem: str) -> InputError:
+    return InputError(f"this model {problem}; in place of LANGUAGE_MODEL_STAGES, use its class's stages_for(sizes)")
+
+
 LANGUAGE_MODEL_STAGES = Stages(
-    layers=lambda model: model.layers,
+    layers=_lone_stack,
     embed=lambda model, batch, keys: model.embed(batch["inputs"], keys, batch.get("positions")),
-    block=lambda layer, x, batch, keys: layer(x, keys, batch.get("positions")),
+    block=_plain_block,
     head=_head,
 )

@@ -4,10 +4,12 @@ import json
 import math
 import re
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from hypothesis import given
@@ -19,11 +21,12 @@ from spmdplan.api import job_of
 from spmdplan.checks.shrink import shrink
 from spmdplan.config.load import load
 from spmdplan.config.model import read_model
+from spmdplan.nn import LANGUAGE_MODEL_STAGES
 from spmdplan.nn.stacks import places_of, runs_of
 from spmdplan.planner.plan import layout_of
 from spmdplan.training.recipe import objective_of
 from support.runs import leaves
-from support.tiny import config, pinned, preset
+from support.tiny import PLAIN, config, pinned, preset
 
 COUNTS = {
     "mistral-7b-v0.3": 7_248_023_552,
@@ -260,6 +263,33 @@ def test_verify_shrinks_every_size_and_keeps_the_patterns_the_windows_and_the_ex
         assert sizes.window == small.data.seq_len // 8
     else:
         assert sizes.experts < 256 and sizes.experts % 3 == 256 % 3
+
+
+@pytest.mark.parametrize("table", [{"family": "gemma2", "ffn": 8}, {"family": "mixtral", **EXPERTS}])
+def test_the_plain_stages_refuse_a_model_that_needs_its_own_and_name_those(table):
+    model, batch = model_of(**SMALL, **table), dict.fromkeys(["inputs", "targets"], np.zeros((2, 4), np.int32))
+
+    def job(stages):
+        init = partial(model.build, model.sizes)
+        return spmdplan.parallelize(init, stages.loss, optax.sgd(1), batch, stages=stages, **pinned())
+
+    assert job(model.build.stages_for(model.sizes)).plan.fits
+    with pytest.raises(spmdplan.InputError, match=r"use its class's stages_for\(sizes\)"):
+        job(LANGUAGE_MODEL_STAGES)
+
+
+@pytest.mark.every_jax
+def test_caps_on_scores_and_logits_keep_one_devices_gradients_where_the_vocabulary_is_padded():
+    model = {"family": "gemma2", "layers": 1, "window": 5, "logit_cap": 0.2, "attention_cap": 0.02}
+    assert spmdplan.verify(config(model=model, cluster={"devices": 3}, parallel=PLAIN | {"tp": 3})).ok
+
+
+@pytest.mark.slow
+def test_latent_attention_and_experts_verify_and_audit_with_the_sequence_split():
+    model = {"family": "deepseek", "hidden": 64, **EXPERTS}
+    pins = PLAIN | {"tp": 2, "sequence_parallel": True}
+    tables = config(model=model, data={"seq_len": 64, "mask_documents": True}, cluster={"devices": 2}, parallel=pins)
+    assert spmdplan.verify(tables).ok and spmdplan.audit(tables).ok
 
 
 def test_deepseek_exports_its_bias_in_float32_and_is_read_back_under_ep_past_its_multi_token_layer():

@@ -176,9 +176,25 @@ def test_experts_that_are_stored_together_are_read_as_those_stored_apart(model_t
 @pytest.mark.parametrize("name", OURS)
 def test_a_model_trained_here_has_the_same_logits_there_under_either_spelling_of_its_config(name):
     model = {"family": name.split()[0], **ODD, **OURS[name]}
-    run = spmdplan.train(config(model=model, data={"seq_len": LENGTH}, optimizer={"lr": 0.1, "warmup_steps": 0}))
+    run = spmdplan.train(config(model=model, data={"seq_len": LENGTH}, optimizer={"lr": 0.1}))
     ours, path = logits_here(run.params(), TOKENS), spmdplan.export(run.out, "hub") / "config.json"
     settings = json.loads(path.read_text())
     for left_out in (["rope_parameters"], ["rope_theta", "rope_scaling", "rope_local_base_freq"], []):
         path.write_text(json.dumps({key: value for key, value in settings.items() if key not in left_out}))
         assert_close(ours, logits_there(loaded_there("hub"), TOKENS).detach().numpy())
+
+
+@pytest.mark.parametrize("name", ["gemma2", "deepseek"])
+def test_a_run_is_evaluated_and_sampled_as_transformers_would(name):
+    model = {"family": name, **ODD, **OURS[name]}
+    run = spmdplan.train(config(model=model, data={"seq_len": LENGTH}, optimizer={"lr": 0.1}))
+    there = loaded_there(spmdplan.export(run.out, "hub"))
+
+    log_chances = logits_there(there, TOKENS[:1]).log_softmax(-1)[0, range(LENGTH), IDS[1 : LENGTH + 1].tolist()]
+    found = spmdplan.evaluate(run.out, {"data.eval_path": bare("held.bin", IDS[: LENGTH + 1])})
+    assert found.loss == pytest.approx(-log_chances.mean().item(), rel=1e-5)
+
+    ids = list(b"The")
+    for _ in range(8):
+        ids.append(logits_there(there, [ids])[0, -1, :256].argmax().item())
+    assert spmdplan.sample(run.out, "The", tokens=8, temperature=0) == bytes(ids).decode(errors="replace")
