@@ -171,7 +171,8 @@ class LatentAttention(nnx.Module):
         [key_value] = nn.project(self.latent_norm(latent), self.key_value)
         q, turning = jnp.split(q, [self.sizes.head_size], axis=-1)
         k, v = jnp.split(key_value, [self.sizes.head_size], axis=-1)
-        shared = jnp.broadcast_to(self._rotated(shared[:, :, None], positions), turning.shape)
+        shared = nn.named(self._rotated(shared[:, :, None], positions), "batch", "length", None, "rope_dim")
+        shared = jnp.broadcast_to(shared, turning.shape)
         q, k = jnp.concatenate([q, self._rotated(turning, positions)], -1), jnp.concatenate([k, shared], -1)
         return nn.combine(nn.causal_attention(q, k, v, positions, scale=self.sizes.score_scale), self.out)
 

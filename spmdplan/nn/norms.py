@@ -13,12 +13,13 @@ class RMSNorm(nnx.Module):
 
     def __init__(self, scope: Scope, hidden: int, eps: float, *, name: str = "embed", plus_one: bool = False) -> None:
         self.scale = scope.constant(0 if plus_one else 1, **{name: hidden})
-        self.eps, self.is_of_stream, self.plus_one = eps, name == "embed", plus_one
+        self.eps, self.name, self.plus_one = eps, name, plus_one
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y, scale = _unit(x.astype(jnp.float32), self.eps), rounded(self.scale, x.dtype)
         y = (y * (1 + scale if self.plus_one else scale)).astype(x.dtype)
-        return named(y, *ROWS, "embed") if self.is_of_stream else y
+        # Named, so that a gather comes after the norm, in the compute dtype. Attention names its own heads.
+        return named(y, *ROWS, self.name) if y.ndim <= 3 else y
 
 
 class LayerNorm(nnx.Module):
