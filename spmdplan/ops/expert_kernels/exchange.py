@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from spmdplan.layout.axes import Axes
 from spmdplan.ops.expert_kernels.local import Gradients, LocalExperts, Matrices, Tokens
-from spmdplan.ops.expert_kernels.queues import Places, Queues
+from spmdplan.ops.expert_kernels.queues import Lineup, Places, Queues
 from spmdplan.ops.expert_kernels.room import OVERFLOW
 
 
@@ -24,8 +24,9 @@ class Exchange:
     axes: Axes  # along which the experts are shared out
     in_step: Axes  # along which all devices run equally many rounds
 
-    def first_places(self, choices: jax.Array) -> Places:
-        return self._queues(choices).side_by_side(0, self.local.room.sent)
+    def first_round(self, choices: jax.Array) -> Lineup:
+        queues = Queues.of(choices // self.local.room.own_experts, self.local.room.devices)
+        return Lineup(queues, queues.side_by_side(0, self.local.room.sent))
 
     def send(self, tokens: Tokens, places: Places) -> Tokens:
         """An expert's number travels beside its share, and counts from 1, since an empty place holds zeros."""
@@ -39,47 +40,46 @@ class Exchange:
     def fetch_rows(self, rows: jax.Array, places: Places) -> jax.Array:
         return places.added(self._swapped(rows))
 
-    def fetch_shares(self, shares: jax.Array, places: Places) -> jax.Array:
-        return places.returned(self._swapped(shares)[:, 0])
+    def fetch_gradients(self, rows: jax.Array, shares: jax.Array, places: Places) -> list[jax.Array]:
+        return [self.fetch_rows(rows, places), places.returned(self._swapped(shares)[:, 0])]
 
     @property
     def may_overflow(self) -> bool:
         return self.local.room.sent < self.local.room.most_sent
 
-    def forward_later(self, tokens: Tokens, weights: Matrices, y: jax.Array) -> jax.Array:
+    def forward_later(self, tokens: Tokens, queues: Queues, y: jax.Array, weights: Matrices) -> jax.Array:
         """Adds to `y` the results of the choices that the first round left behind."""
 
-        def visit(y: jax.Array, places: Places) -> jax.Array:
-            given = self.send(tokens, places)
-            made = self.local.forward_by_tiles(given, weights, jnp.zeros_like(given.rows), self.local.queues(given), 0)
+        def visit(y: jax.Array, places: Places, given: Tokens, by_expert: Queues) -> jax.Array:
+            made = self.local.forward_by_tiles(given, by_expert, 0, jnp.zeros_like(given.rows), weights)
             return y + self.fetch_rows(made, places)
 
-        return self._over_later_rounds(tokens.choices, visit, y)
+        return self._over_later_rounds(tokens, queues, visit, y)
 
-    def backward_later(self, tokens: Tokens, weights: Matrices, dy: jax.Array, sums: Gradients) -> Gradients:
-        """Likewise, it adds their gradients to the sums."""
+    def backward_later(
+        self, tokens: Tokens, queues: Queues, dy: jax.Array, dweights: Matrices, weights: Matrices
+    ) -> Gradients:
+        """The gradients of those choices. The weights' are added to `dweights`."""
 
-        def visit(sums: Gradients, places: Places) -> Gradients:
-            given, given_dy = self.send(tokens, places), self.send_rows(dy, places)
-            start = Gradients(jnp.zeros_like(given.rows), jnp.zeros_like(given.shares), sums.weights)
-            made = self.local.backward_by_tiles(given, weights, given_dy, start, self.local.queues(given), 0)
-            rows, shares = self.fetch_rows(made.rows, places), self.fetch_shares(made.shares, places)
+        def visit(sums: Gradients, places: Places, given: Tokens, by_expert: Queues) -> Gradients:
+            made = self.local.backward_by_tiles(given, by_expert, 0, self.send_rows(dy, places), sums.weights, weights)
+            rows, shares = self.fetch_gradients(made.rows, made.shares, places)
             return Gradients(sums.rows + rows, sums.shares + shares, made.weights)
 
-        return self._over_later_rounds(tokens.choices, visit, sums)
+        start = Gradients(jnp.zeros_like(tokens.rows), jnp.zeros_like(tokens.shares), dweights)
+        return self._over_later_rounds(tokens, queues, visit, start)
 
-    def _over_later_rounds(self, choices: jax.Array, visit: Callable[[Any, Places], Any], start: Any) -> Any:
-        queues, first, size = self._queues(choices), self.local.room.sent, self.local.room.sent_later
-        rounds = -((first - jax.lax.pmax(queues.lengths.max(), self.in_step)) // size)
+    def _over_later_rounds(self, tokens: Tokens, queues: Queues, visit: Callable[..., Any], start: Any) -> Any:
+        room = self.local.room
+        rounds = -((room.sent - jax.lax.pmax(queues.lengths.max(), self.in_step)) // room.sent_later)
 
         def turn(index: jax.Array, carry: Any) -> Any:
-            return visit(carry, queues.side_by_side(first + index * size, size))
+            places = queues.side_by_side(room.sent + index * room.sent_later, room.sent_later)
+            given = self.send(tokens, places)
+            return visit(carry, places, given, Queues.of(given.choices, room.own_experts))
 
         with jax.named_scope(OVERFLOW):
             return jax.lax.fori_loop(0, rounds, turn, start)
-
-    def _queues(self, choices: jax.Array) -> Queues:
-        return Queues(choices // self.local.room.own_experts, self.local.room.devices)
 
     def _swapped(self, rows: jax.Array) -> jax.Array:
         return jax.lax.all_to_all(rows, self.axes, 0, 0, tiled=True)

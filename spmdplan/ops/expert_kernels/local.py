@@ -9,8 +9,10 @@ import jax.numpy as jnp
 
 from spmdplan.layout.rules import ceil_div
 from spmdplan.ops.expert_kernels.grouped import Batched, Grouped, Megablox, row_tile
-from spmdplan.ops.expert_kernels.queues import Places, Queues, taken
+from spmdplan.ops.expert_kernels.queues import Lineup, Queues, taken
 from spmdplan.ops.expert_kernels.room import OVERFLOW, Room
+
+_ONE = Batched(1)
 
 
 class Tokens(NamedTuple):
@@ -48,75 +50,68 @@ class LocalExperts:
     activation: Callable[[jax.Array], jax.Array]
     kernel: str  # "batched", "megablox", or "interpreted" for megablox away from a TPU
 
-    def open(self, tokens: Tokens, weights: Matrices) -> Opened:
-        _, seats, grouped = self._seated(tokens)
-        return _opened(grouped, seats.spread(tokens.rows), weights)
+    @property
+    def may_overflow(self) -> bool:
+        return self.kernel == "batched" and self.room.seats < self.room.most_seated
 
-    def close(self, tokens: Tokens, opened: Opened, weights: Matrices) -> jax.Array:
-        """Each token's result."""
-        queues, seats, grouped = self._seated(tokens)
-        y = seats.added(grouped.product(self._hidden(opened, seats.picked(tokens.shares)), weights.down))
-        return self.forward_by_tiles(tokens, weights, y, queues, self.room.seats) if self._may_overflow else y
+    def seated(self, choices: jax.Array) -> Lineup:
+        queues = Queues.of(choices, self.room.own_experts)
+        if self.kernel == "batched":
+            return Lineup(queues, queues.side_by_side(0, self.room.seats))
+        tile = row_tile(self.room.even_load)
+        return Lineup(queues, queues.end_to_end(tile * ceil_div(choices.size, tile)))
 
-    def backward(self, tokens: Tokens, opened: Opened, weights: Matrices, dy: jax.Array) -> Gradients:
-        queues, seats, grouped = self._seated(tokens)
-        rows, shares = seats.spread(tokens.rows), seats.picked(tokens.shares)
-        own = self._gradients(grouped, rows, shares, opened, weights, seats.spread(dy))
-        sums = Gradients(seats.added(own.rows), seats.returned(own.shares), own.weights)
-        return (
-            self.backward_by_tiles(tokens, weights, dy, sums, queues, self.room.seats) if self._may_overflow else sums
-        )
+    def grouped(self, seats: Lineup) -> Grouped:
+        if self.kernel == "batched":
+            return Batched(self.room.own_experts)
+        return Megablox(seats.queues.lengths, row_tile(self.room.even_load), interpret=self.kernel == "interpreted")
 
-    def queues(self, tokens: Tokens) -> Queues:
-        return Queues(tokens.choices, self.room.own_experts)
+    def hidden(self, opened: Opened, shares: jax.Array) -> jax.Array:
+        """A row is weighed here and not after the last matmul, so the backward pass never needs that one's result."""
+        gate, up = (x.astype(jnp.float32) for x in opened)
+        return (self.activation(gate) * up * shares[:, None]).astype(opened.up.dtype)
+
+    def through_hidden(
+        self, grouped: Grouped, opened: Opened, shares: jax.Array, dy: jax.Array, down: jax.Array
+    ) -> tuple[jax.Array, Opened, jax.Array]:
+        """The hidden layer, and the gradients of what it is made from."""
+        hidden, pullback = jax.vjp(self.hidden, opened, shares)
+        dopened, dshares = pullback(grouped.product(dy, down, transposed=True))
+        return hidden, dopened, dshares
 
     def forward_by_tiles(
-        self, tokens: Tokens, weights: Matrices, y: jax.Array, queues: Queues, first: int
+        self, tokens: Tokens, queues: Queues, first: int, y: jax.Array, weights: Matrices
     ) -> jax.Array:
         """Adds to `y` the results of each expert's rows from its `first` on."""
 
         def visit(y: jax.Array, expert: jax.Array, entries: jax.Array) -> jax.Array:
             at, own = entries // tokens.choices.shape[1], _of_expert(weights, expert)
-            hidden = self._hidden(_opened(_ONE, taken(tokens.rows, at), own), taken(tokens.shares.ravel(), entries))
+            hidden = self.hidden(_opened(taken(tokens.rows, at), own), taken(tokens.shares.ravel(), entries))
             return y.at[at].add(_ONE.product(hidden, own.down), mode="drop")
 
         return self._over_tiles(queues, first, visit, y)
 
     def backward_by_tiles(
-        self, tokens: Tokens, weights: Matrices, dy: jax.Array, sums: Gradients, queues: Queues, first: int
+        self, tokens: Tokens, queues: Queues, first: int, dy: jax.Array, dweights: Matrices, weights: Matrices
     ) -> Gradients:
-        """Likewise, it adds their gradients to the sums."""
+        """The gradients of those rows. The weights' are added to `dweights`."""
 
         def visit(sums: Gradients, expert: jax.Array, entries: jax.Array) -> Gradients:
-            at, choice = jnp.divmod(entries, tokens.choices.shape[1])
-            rows, shares, own = (
-                taken(tokens.rows, at),
-                taken(tokens.shares.ravel(), entries),
-                _of_expert(weights, expert),
-            )
-            new = self._gradients(_ONE, rows, shares, _opened(_ONE, rows, own), own, taken(dy, at))
-            totals = jax.tree.map(jnp.add, _of_expert(sums.weights, expert), new.weights)
+            (at, choice), own = jnp.divmod(entries, tokens.choices.shape[1]), _of_expert(weights, expert)
+            rows, shares, own_dy = taken(tokens.rows, at), taken(tokens.shares.ravel(), entries), taken(dy, at)
+            hidden, dopened, dshares = self.through_hidden(_ONE, _opened(rows, own), shares, own_dy, own.down)
+            new = weight_gradients(_ONE, rows, hidden, dopened, own_dy)
+            totals = jax.tree.map(jnp.add, _of_expert(sums.weights, expert), new)
             return Gradients(
-                sums.rows.at[at].add(new.rows, mode="drop"),
-                sums.shares.at[at, choice].add(new.shares, mode="drop"),
+                sums.rows.at[at].add(input_gradient(_ONE, dopened, own.gate, own.up), mode="drop"),
+                sums.shares.at[at, choice].add(dshares, mode="drop"),
                 jax.tree.map(
-                    lambda x, total: jax.lax.dynamic_update_slice_in_dim(x, total, expert, 0), sums.weights, totals
+                    lambda x, own: jax.lax.dynamic_update_slice_in_dim(x, own, expert, 0), sums.weights, totals
                 ),
             )
 
-        return self._over_tiles(queues, first, visit, sums)
-
-    @property
-    def _may_overflow(self) -> bool:
-        return self.kernel == "batched" and self.room.seats < self.room.most_seated
-
-    def _seated(self, tokens: Tokens) -> tuple[Queues, Places, Grouped]:
-        queues = self.queues(tokens)
-        if self.kernel == "batched":
-            return queues, queues.side_by_side(0, self.room.seats), Batched(self.room.own_experts)
-        tile = row_tile(self.room.even_load)
-        seats = queues.end_to_end(tile * ceil_div(tokens.choices.size, tile))
-        return queues, seats, Megablox(queues.lengths, tile, interpret=self.kernel == "interpreted")
+        start = Gradients(jnp.zeros_like(tokens.rows), jnp.zeros_like(tokens.shares), dweights)
+        return self._over_tiles(queues, first, visit, start)
 
     def _over_tiles(self, queues: Queues, first: int, visit: Callable[..., Any], start: Any) -> Any:
         size = self.room.tile
@@ -131,28 +126,18 @@ class LocalExperts:
         with jax.named_scope(OVERFLOW):
             return jax.lax.fori_loop(0, ends[-1], turn, start)
 
-    def _hidden(self, opened: Opened, shares: jax.Array) -> jax.Array:
-        """A row is weighed here and not after the last matmul, so the backward pass never needs that one's result."""
-        gate, up = (x.astype(jnp.float32) for x in opened)
-        return (self.activation(gate) * up * shares[:, None]).astype(opened.up.dtype)
 
-    def _gradients(
-        self, grouped: Grouped, rows: jax.Array, shares: jax.Array, opened: Opened, weights: Matrices, dy: jax.Array
-    ) -> Gradients:
-        hidden, pullback = jax.vjp(self._hidden, opened, shares)
-        (dgate, dup), dshares = pullback(grouped.product(dy, weights.down, transposed=True))
-        drows = grouped.product(dgate, weights.gate, transposed=True) + grouped.product(
-            dup, weights.up, transposed=True
-        )
-        pairs = (rows, dgate), (rows, dup), (hidden, dy)
-        return Gradients(drows, dshares, Matrices(*(grouped.weight_gradient(*pair) for pair in pairs)))
+def input_gradient(grouped: Grouped, dopened: Opened, gate: jax.Array, up: jax.Array) -> jax.Array:
+    return grouped.product(dopened.gate, gate, transposed=True) + grouped.product(dopened.up, up, transposed=True)
 
 
-_ONE = Batched(1)
+def weight_gradients(grouped: Grouped, rows: jax.Array, hidden: jax.Array, dopened: Opened, dy: jax.Array) -> Matrices:
+    pairs = (rows, dopened.gate), (rows, dopened.up), (hidden, dy)
+    return Matrices(*(grouped.weight_gradient(*pair) for pair in pairs))
 
 
-def _opened(grouped: Grouped, rows: jax.Array, weights: Matrices) -> Opened:
-    return Opened(grouped.product(rows, weights.gate), grouped.product(rows, weights.up))
+def _opened(rows: jax.Array, expert: Matrices) -> Opened:
+    return Opened(_ONE.product(rows, expert.gate), _ONE.product(rows, expert.up))
 
 
 def _of_expert(matrices: Matrices, expert: jax.Array) -> Matrices:

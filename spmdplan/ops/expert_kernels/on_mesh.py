@@ -1,7 +1,7 @@
 """The experts' two passes on the mesh.
 
 Each is a chain of functions that run on each device. They stand apart so that remat repeats only those that the
-backward pass needs, and so that an exchange can be scheduled beside other work.
+backward pass needs, and so that an exchange or the next matrix's gather can run beside other work.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.layout.rules import Spec, axes_of
 from spmdplan.ops.expert_kernels.exchange import Exchange
-from spmdplan.ops.expert_kernels.local import Gradients, LocalExperts, Matrices, Opened, Tokens
+from spmdplan.ops.expert_kernels.local import LocalExperts, Matrices, Opened, Tokens, input_gradient, weight_gradients
+from spmdplan.ops.expert_kernels.queues import Lineup, Places
 from spmdplan.ops.modes import Sharded
 from spmdplan.ops.remat import WIDE_MATMUL
 
@@ -21,8 +22,17 @@ from spmdplan.ops.remat import WIDE_MATMUL
 class Saved(NamedTuple):
     tokens: Tokens  # as `[batch, length, ...]`
     weights: Matrices
+    outgoing: Lineup | None  # these two only if there is an exchange
     arrived: Tokens | None
+    seats: Lineup
     opened: Opened
+
+
+class _Weight(NamedTuple):
+    """Marks an argument that is split as a weight."""
+
+    array: jax.Array
+    spec: Spec
 
 
 class OnMesh:
@@ -38,48 +48,72 @@ class OnMesh:
         self._own: Spec = (axes_of(rows) + self._by_ffn,)
 
     def forward(self, tokens: Tokens, weights: Matrices) -> tuple[jax.Array, Saved]:
-        local, exchange = self._local, self._exchange
-        flat, cast = self._flat(tokens), self._cast(weights, tokens.rows.dtype)
-        arrived = None
+        local, exchange, run = self._local, self._exchange, self._run
+        own, cast = self._flat(tokens), self._cast(weights, tokens.rows.dtype)
+        outgoing = arrived = None
         if exchange:
-            arrived = _kept(self._run(lambda own: exchange.send(own, exchange.first_places(own.choices)), flat))
-        opened = _kept(self._run(local.open, arrived or flat, weights=cast))
-        y = self._run(local.close, arrived or flat, opened, weights=cast)
-        if exchange:
-            y = self._run(lambda y, choices: exchange.fetch_rows(y, exchange.first_places(choices)), y, flat.choices)
+            outgoing = _kept(run(exchange.first_round, own.choices))
+            arrived = _kept(run(exchange.send, own, outgoing.places))
+        given = arrived or own
+        seats = _kept(run(local.seated, given.choices))
+
+        def open(seats: Lineup, rows: jax.Array, weight: jax.Array) -> jax.Array:
+            return local.grouped(seats).product(rows, weight)
+
+        def close(seats: Lineup, opened: Opened, shares: jax.Array, down: jax.Array) -> jax.Array:
+            hidden = local.hidden(opened, seats.places.picked(shares))
+            return seats.places.added(local.grouped(seats).product(hidden, down))
+
+        rows = run(Places.spread, seats.places, given.rows)
+        opened = _kept(Opened(run(open, seats, rows, cast.gate), run(open, seats, rows, cast.up)))
+        y = run(close, seats, opened, given.shares, cast.down)
+        if local.may_overflow:
+            y = run(local.forward_by_tiles, given, seats.queues, local.room.seats, y, cast)
+        if exchange and outgoing:
+            y = run(exchange.fetch_rows, y, outgoing.places)
             if exchange.may_overflow:
-                y = self._run(lambda own, y, weights: exchange.forward_later(own, weights, y), flat, y, weights=cast)
-        return self._joined(y, tokens.rows), Saved(tokens, weights, arrived, opened)
+                y = run(exchange.forward_later, own, outgoing.queues, y, cast)
+        return self._joined(y, tokens.rows), Saved(tokens, weights, outgoing, arrived, seats, opened)
 
     def backward(self, saved: Saved, dy: jax.Array) -> tuple[Tokens, Matrices]:
-        local, exchange, (tokens, weights, arrived, opened) = self._local, self._exchange, saved
-        (flat, dy), cast = self._flat((tokens, dy)), self._cast(weights, tokens.rows.dtype)
-        given_dy = dy
-        if exchange:
-            given_dy = self._run(lambda dy, own: exchange.send_rows(dy, exchange.first_places(own)), dy, flat.choices)
+        """The weights' gradients are finished first, so that the input's can hide their sums over devices."""
+        local, exchange, run = self._local, self._exchange, self._run
+        tokens, weights, outgoing, arrived, seats, opened = saved
+        (own, own_dy), cast = self._flat((tokens, dy)), self._cast(weights, tokens.rows.dtype)
+        given, given_dy = own, own_dy
+        if exchange and outgoing and arrived:
+            given, given_dy = arrived, run(exchange.send_rows, own_dy, outgoing.places)
 
-        def of_experts(own: Tokens, opened: Opened, dy: jax.Array, weights: Matrices) -> Gradients:
-            return local.backward(own, opened, weights, dy)
+        def through_hidden(seats: Lineup, opened: Opened, shares: jax.Array, dy: jax.Array, down: jax.Array) -> Any:
+            return local.through_hidden(local.grouped(seats), opened, seats.places.picked(shares), dy, down)
 
-        sums = self._run(of_experts, arrived or flat, opened, given_dy, weights=cast)
-        if exchange:
+        def of_weights(seats: Lineup, rows: jax.Array, *rest: Any) -> Matrices:
+            return weight_gradients(local.grouped(seats), seats.places.spread(rows), *rest)
 
-            def fetch(rows: jax.Array, shares: jax.Array, choices: jax.Array) -> tuple[jax.Array, jax.Array]:
-                places = exchange.first_places(choices)
-                return exchange.fetch_rows(rows, places), exchange.fetch_shares(shares, places)
+        def of_input(seats: Lineup, dopened: Opened, dshares: jax.Array, *weights: jax.Array) -> list[jax.Array]:
+            drows = input_gradient(local.grouped(seats), dopened, *weights)
+            return [seats.places.added(drows), seats.places.returned(dshares)]
 
-            def later(own: Tokens, dy: jax.Array, sums: Gradients, weights: Matrices) -> Gradients:
-                return exchange.backward_later(own, weights, dy, sums)
-
-            drows, dshares = self._run(fetch, sums.rows, sums.shares, flat.choices)
-            sums = Gradients(drows, dshares, sums.weights)
+        seated_dy = run(Places.spread, seats.places, given_dy)
+        hidden, dopened, dshares = run(through_hidden, seats, opened, given.shares, seated_dy, cast.down)
+        dweights = run(of_weights, seats, given.rows, hidden, dopened, seated_dy)
+        dtokens = run(of_input, seats, dopened, dshares, cast.gate, cast.up)
+        if local.may_overflow:
+            *more, dweights = run(
+                local.backward_by_tiles, given, seats.queues, local.room.seats, given_dy, dweights, cast
+            )
+            dtokens = list(map(jnp.add, dtokens, more))
+        if exchange and outgoing:
+            dtokens = run(exchange.fetch_gradients, *dtokens, outgoing.places)
             if exchange.may_overflow:
-                sums = self._run(later, flat, dy, sums, weights=cast)
-        dtokens: Any = self._joined(sums.rows, tokens.rows), None, self._joined(sums.shares, tokens.shares)
-        return Tokens(*dtokens), Matrices(*map(self._summed, sums.weights, weights, self._weights))
+                *more, dweights = run(exchange.backward_later, own, outgoing.queues, own_dy, dweights, cast)
+                dtokens = list(map(jnp.add, dtokens, more))
+        joined: Any = self._joined(dtokens[0], tokens.rows), None, self._joined(dtokens[1], tokens.shares)
+        return Tokens(*joined), Matrices(*map(self._summed, dweights, weights, self._weights))
 
-    def _cast(self, weights: Matrices, dtype: jnp.dtype) -> Matrices:
-        return Matrices(*(self._mode.pin(x.astype(dtype), spec) for x, spec in zip(weights, self._weights)))
+    def _cast(self, weights: Matrices, dtype: jnp.dtype) -> Any:
+        pairs = zip(weights, self._weights)
+        return Matrices._make(_Weight(self._mode.pin(x.astype(dtype), spec), spec) for x, spec in pairs)
 
     def _flat(self, tree: Any) -> Any:
         """From `[batch, length, ...]` to each device's tokens. Those that pad a piece are zeros, and choose nothing."""
@@ -103,15 +137,18 @@ class OnMesh:
         total = self._mode.summed(lambda x: x, [(own, self._own)], axes, like.shape, spec)
         return self._mode.pin(total, spec).astype(like.dtype)
 
-    def _run(self, function: Callable[..., Any], *arguments: Any, weights: Matrices | None = None) -> Any:
-        """`function(*arguments, weights)` on each device."""
-        leaves, structure = jax.tree.flatten((*arguments, weights) if weights else arguments)
-        specs = [self._own] * len(jax.tree.leaves(arguments)) + self._weights
-        return self._mode.tree_per_device(
-            _without_vmap(lambda *pieces: function(*jax.tree.unflatten(structure, pieces))),
-            list(zip(leaves, specs)),
-            self._own,
-        )
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(*arguments)` on each device. A Python number is the same for all."""
+        leaves, structure = jax.tree.flatten(arguments, is_leaf=lambda node: isinstance(node, _Weight))
+        arrays = {
+            at: x if isinstance(x, _Weight) else (x, self._own) for at, x in enumerate(leaves) if not isinstance(x, int)
+        }
+
+        def on_device(*pieces: jax.Array) -> Any:
+            own = dict(zip(arrays, pieces))
+            return function(*jax.tree.unflatten(structure, [own.get(at, x) for at, x in enumerate(leaves)]))
+
+        return self._mode.tree_per_device(_without_vmap(on_device), list(arrays.values()), self._own)
 
 
 def _kept(tree: Any) -> Any:

@@ -34,33 +34,45 @@ def taken(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x.at[indices].get(mode="fill", fill_value=0)
 
 
-class Queues:
-    """`keys` is `[tokens, choices]`, and gives each choice its queue. One with a negative key joins none."""
+class Queues(NamedTuple):
+    keys: jax.Array  # `[tokens, choices]`: the queue of each, or one past the last for none
+    turns: jax.Array  # `[tokens, choices]`: how many come before each in its queue
+    order: jax.Array  # the choices, queue after queue
+    starts: jax.Array  # of each queue, in that order
+    lengths: jax.Array
 
-    def __init__(self, keys: jax.Array, count: int) -> None:
-        self._keys = jnp.where(keys < 0, count, keys)
-        in_order, self._order = jax.lax.sort_key_val(self._keys.ravel(), jnp.arange(keys.size))
+    @classmethod
+    def of(cls, keys: jax.Array, count: int) -> "Queues":
+        """A choice with a negative key joins none."""
+        keys = jnp.where(keys < 0, count, keys)
+        in_order, order = jax.lax.sort_key_val(keys.ravel(), jnp.arange(keys.size))
         edges = (in_order[:, None] < jnp.arange(count + 1)).sum(0)
-        self._starts, self.lengths = edges[:-1], jnp.diff(edges)
-        self._sorted_place = jnp.argsort(self._order).reshape(keys.shape)
+        turns = jnp.argsort(order).reshape(keys.shape) - edges[keys]
+        return cls(keys, turns, order, edges[:-1], jnp.diff(edges))
 
     def stretch(self, queue: jax.Array, first: jax.Array | int, size: int) -> jax.Array:
         """The entries of a queue, or of each of several, for that many turns from `first` on."""
         turns = first + jnp.arange(size)
-        entries = taken(self._order, self._starts[queue][..., None] + turns)
-        return jnp.where(turns < self.lengths[queue][..., None], entries, self._keys.size)
+        entries = taken(self.order, self.starts[queue][..., None] + turns)
+        return jnp.where(turns < self.lengths[queue][..., None], entries, self.keys.size)
 
     def side_by_side(self, first: jax.Array | int, size: int) -> Places:
         """Such a stretch of every queue."""
-        count = len(self.lengths)
-        turns = self._sorted_place - taken(self._starts, self._keys) - first
-        is_inside = (self._keys < count) & (turns >= 0) & (turns < size)
-        places = jnp.where(is_inside, self._keys * size + turns, count * size)
+        count, turns = len(self.lengths), self.turns - first
+        is_inside = (self.keys < count) & (turns >= 0) & (turns < size)
+        places = jnp.where(is_inside, self.keys * size + turns, count * size)
         return Places(self.stretch(jnp.arange(count), first, size).ravel(), places)
 
     def end_to_end(self, size: int) -> Places:
         """All of every queue, with no gap, in a buffer of at least as many places as there are choices."""
-        entries = jnp.where(
-            jnp.arange(size) < self.lengths.sum(), taken(self._order, jnp.arange(size)), self._keys.size
-        )
-        return Places(entries, jnp.where(self._keys < len(self.lengths), self._sorted_place, size))
+        at = jnp.arange(size)
+        entries = jnp.where(at < self.lengths.sum(), taken(self.order, at), self.keys.size)
+        places = taken(self.starts, self.keys) + self.turns
+        return Places(entries, jnp.where(self.keys < len(self.lengths), places, size))
+
+
+class Lineup(NamedTuple):
+    """Some queues, and the buffer that takes their first entries."""
+
+    queues: Queues
+    places: Places
