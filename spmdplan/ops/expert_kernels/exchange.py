@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from spmdplan.layout.axes import Axes
-from spmdplan.ops.expert_kernels.local import Gradients, LocalExperts, Matrices, Tokens
+from spmdplan.ops.expert_kernels.local import Gradients, LocalExperts, Matrices, Tokens, no_gradients
 from spmdplan.ops.expert_kernels.queues import Lineup, Places, Queues
 from spmdplan.ops.expert_kernels.room import OVERFLOW
 
@@ -56,18 +56,15 @@ class Exchange:
 
         return self._over_later_rounds(tokens, queues, visit, y)
 
-    def backward_later(
-        self, tokens: Tokens, queues: Queues, dy: jax.Array, dweights: Matrices, weights: Matrices
-    ) -> Gradients:
-        """The gradients of those choices. The weights' are added to `dweights`."""
+    def backward_later(self, tokens: Tokens, queues: Queues, dy: jax.Array, weights: Matrices) -> Gradients:
+        """The gradients of those choices."""
 
         def visit(sums: Gradients, places: Places, given: Tokens, by_expert: Queues) -> Gradients:
             made = self.local.backward_by_tiles(given, by_expert, 0, self.send_rows(dy, places), sums.weights, weights)
             rows, shares = self.fetch_gradients(made.rows, made.shares, places)
             return Gradients(sums.rows + rows, sums.shares + shares, made.weights)
 
-        start = Gradients(jnp.zeros_like(tokens.rows), jnp.zeros_like(tokens.shares), dweights)
-        return self._over_later_rounds(tokens, queues, visit, start)
+        return self._over_later_rounds(tokens, queues, visit, no_gradients(tokens, weights))
 
     def _over_later_rounds(self, tokens: Tokens, queues: Queues, visit: Callable[..., Any], start: Any) -> Any:
         room = self.local.room

@@ -18,8 +18,8 @@ class Grouped(Protocol):
     def product(self, rows: jax.Array, weights: jax.Array, transposed: bool = False) -> jax.Array:
         """`[rows, k]` times `[experts, k, n]`, or if transposed `[experts, n, k]`."""
 
-    def weight_gradient(self, rows: jax.Array, gradient: jax.Array) -> jax.Array:
-        """The float32 `[experts, k, n]` from `[rows, k]` and `[rows, n]`."""
+    def weight_gradient(self, rows: jax.Array, gradient: jax.Array, earlier: jax.Array | None) -> jax.Array:
+        """The float32 `[experts, k, n]` from `[rows, k]` and `[rows, n]`, added to any earlier one."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,10 @@ class Batched:
         formula = "xrk,xnk->xrn" if transposed else "xrk,xkn->xrn"
         return jnp.einsum(formula, self._by_expert(rows), weights).reshape(len(rows), -1)
 
-    def weight_gradient(self, rows: jax.Array, gradient: jax.Array) -> jax.Array:
+    def weight_gradient(self, rows: jax.Array, gradient: jax.Array, earlier: jax.Array | None) -> jax.Array:
         pair = map(self._by_expert, (rows, gradient))
-        return jnp.einsum("xrk,xrn->xkn", *pair, preferred_element_type=jnp.float32)
+        own = jnp.einsum("xrk,xrn->xkn", *pair, preferred_element_type=jnp.float32)
+        return own if earlier is None else own + earlier
 
     def _by_expert(self, rows: jax.Array) -> jax.Array:
         return rows.reshape(self.experts, -1, rows.shape[1])
@@ -55,14 +56,15 @@ class Megablox:
         tiling = self.row_tile, *(_side_tile(side, _TPU_TILE_BYTES // rows.itemsize) for side in sides)
         return gmm(rows, weights, self.lengths, rows.dtype, tiling, transpose_rhs=transposed, interpret=self.interpret)
 
-    def weight_gradient(self, rows: jax.Array, gradient: jax.Array) -> jax.Array:
+    def weight_gradient(self, rows: jax.Array, gradient: jax.Array, earlier: jax.Array | None) -> jax.Array:
         from jax.experimental.pallas.ops.tpu.megablox.gmm import tgmm
 
         sides = (
             _side_tile(rows.shape[1], _TPU_TILE_BYTES // 4),
             _side_tile(gradient.shape[1], _TPU_TILE_BYTES // rows.itemsize),
         )
-        return tgmm(rows.T, gradient, self.lengths, jnp.float32, (self.row_tile, *sides), interpret=self.interpret)
+        tiling = self.row_tile, *sides
+        return tgmm(rows.T, gradient, self.lengths, jnp.float32, tiling, existing_out=earlier, interpret=self.interpret)
 
 
 def tile_bound(even_load: float) -> float:

@@ -92,16 +92,16 @@ class LocalExperts:
         return self._over_tiles(queues, first, visit, y)
 
     def backward_by_tiles(
-        self, tokens: Tokens, queues: Queues, first: int, dy: jax.Array, dweights: Matrices, weights: Matrices
+        self, tokens: Tokens, queues: Queues, first: int, dy: jax.Array, dweights: Matrices | None, weights: Matrices
     ) -> Gradients:
-        """The gradients of those rows. The weights' are added to `dweights`."""
+        """The gradients of those rows. The weights' are added to `dweights`, if there are any."""
 
         def visit(sums: Gradients, expert: jax.Array, entries: jax.Array) -> Gradients:
             (at, choice), own = jnp.divmod(entries, tokens.choices.shape[1]), _of_expert(weights, expert)
             rows, shares, own_dy = taken(tokens.rows, at), taken(tokens.shares.ravel(), entries), taken(dy, at)
             hidden, dopened, dshares = self.through_hidden(_ONE, _opened(rows, own), shares, own_dy, own.down)
-            new = weight_gradients(_ONE, rows, hidden, dopened, own_dy)
-            totals = jax.tree.map(jnp.add, _of_expert(sums.weights, expert), new)
+            pairs = zip(gradient_operands(rows, hidden, dopened, own_dy), _of_expert(sums.weights, expert))
+            totals = Matrices._make(_ONE.weight_gradient(*operands, earlier) for operands, earlier in pairs)
             return Gradients(
                 sums.rows.at[at].add(input_gradient(_ONE, dopened, own.gate, own.up), mode="drop"),
                 sums.shares.at[at, choice].add(dshares, mode="drop"),
@@ -110,8 +110,8 @@ class LocalExperts:
                 ),
             )
 
-        start = Gradients(jnp.zeros_like(tokens.rows), jnp.zeros_like(tokens.shares), dweights)
-        return self._over_tiles(queues, first, visit, start)
+        start = no_gradients(tokens, weights)
+        return self._over_tiles(queues, first, visit, start._replace(weights=dweights or start.weights))
 
     def _over_tiles(self, queues: Queues, first: int, visit: Callable[..., Any], start: Any) -> Any:
         size = self.room.tile
@@ -131,9 +131,16 @@ def input_gradient(grouped: Grouped, dopened: Opened, gate: jax.Array, up: jax.A
     return grouped.product(dopened.gate, gate, transposed=True) + grouped.product(dopened.up, up, transposed=True)
 
 
-def weight_gradients(grouped: Grouped, rows: jax.Array, hidden: jax.Array, dopened: Opened, dy: jax.Array) -> Matrices:
-    pairs = (rows, dopened.gate), (rows, dopened.up), (hidden, dy)
-    return Matrices(*(grouped.weight_gradient(*pair) for pair in pairs))
+def gradient_operands(
+    rows: jax.Array, hidden: jax.Array, dopened: Opened, dy: jax.Array
+) -> list[tuple[jax.Array, jax.Array]]:
+    """For each of the three matrices: its input, and the gradient of its result."""
+    return [(rows, dopened.gate), (rows, dopened.up), (hidden, dy)]
+
+
+def no_gradients(tokens: Tokens, weights: Matrices) -> Gradients:
+    dweights = Matrices._make(jnp.zeros(x.shape, jnp.float32) for x in weights)
+    return Gradients(jnp.zeros_like(tokens.rows), jnp.zeros_like(tokens.shares), dweights)
 
 
 def _opened(rows: jax.Array, expert: Matrices) -> Opened:

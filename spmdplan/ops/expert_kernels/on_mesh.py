@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.layout.rules import Spec, axes_of
 from spmdplan.ops.expert_kernels.exchange import Exchange
-from spmdplan.ops.expert_kernels.local import LocalExperts, Matrices, Opened, Tokens, input_gradient, weight_gradients
+from spmdplan.ops.expert_kernels.local import LocalExperts, Matrices, Opened, Tokens, gradient_operands, input_gradient
 from spmdplan.ops.expert_kernels.queues import Lineup, Places
 from spmdplan.ops.modes import Sharded
 from spmdplan.ops.remat import WIDE_MATMUL
@@ -76,40 +76,39 @@ class OnMesh:
         return self._joined(y, tokens.rows), Saved(tokens, weights, outgoing, arrived, seats, opened)
 
     def backward(self, saved: Saved, dy: jax.Array) -> tuple[Tokens, Matrices]:
-        """The weights' gradients are finished first, so that the input's can hide their sums over devices."""
+        """The overflow comes first. Each weight's gradient is then whole when its matmul ends, and can be sent off."""
         local, exchange, run = self._local, self._exchange, self._run
         tokens, weights, outgoing, arrived, seats, opened = saved
         (own, own_dy), cast = self._flat((tokens, dy)), self._cast(weights, tokens.rows.dtype)
-        given, given_dy = own, own_dy
+        given, given_dy, by_tiles, later, dweights = own, own_dy, None, None, None
         if exchange and outgoing and arrived:
             given, given_dy = arrived, run(exchange.send_rows, own_dy, outgoing.places)
+            if exchange.may_overflow:
+                *later, dweights = run(exchange.backward_later, own, outgoing.queues, own_dy, cast)
+        if local.may_overflow:
+            first = local.room.seats
+            *by_tiles, dweights = run(local.backward_by_tiles, given, seats.queues, first, given_dy, dweights, cast)
 
         def through_hidden(seats: Lineup, opened: Opened, shares: jax.Array, dy: jax.Array, down: jax.Array) -> Any:
             return local.through_hidden(local.grouped(seats), opened, seats.places.picked(shares), dy, down)
 
-        def of_weights(seats: Lineup, rows: jax.Array, *rest: Any) -> Matrices:
-            return weight_gradients(local.grouped(seats), seats.places.spread(rows), *rest)
+        def of_input(seats: Lineup, dopened: Opened, gate: jax.Array, up: jax.Array) -> jax.Array:
+            return input_gradient(local.grouped(seats), dopened, gate, up)
 
-        def of_input(seats: Lineup, dopened: Opened, dshares: jax.Array, *weights: jax.Array) -> list[jax.Array]:
-            drows = input_gradient(local.grouped(seats), dopened, *weights)
-            return [seats.places.added(drows), seats.places.returned(dshares)]
+        def of_weight(seats: Lineup, rows: jax.Array, gradient: jax.Array, earlier: jax.Array | None) -> jax.Array:
+            return local.grouped(seats).weight_gradient(rows, gradient, earlier)
 
-        seated_dy = run(Places.spread, seats.places, given_dy)
+        rows, seated_dy = (run(Places.spread, seats.places, x) for x in (given.rows, given_dy))
         hidden, dopened, dshares = run(through_hidden, seats, opened, given.shares, seated_dy, cast.down)
-        dweights = run(of_weights, seats, given.rows, hidden, dopened, seated_dy)
-        dtokens = run(of_input, seats, dopened, dshares, cast.gate, cast.up)
-        if local.may_overflow:
-            *more, dweights = run(
-                local.backward_by_tiles, given, seats.queues, local.room.seats, given_dy, dweights, cast
-            )
-            dtokens = list(map(jnp.add, dtokens, more))
+        drows = run(of_input, seats, dopened, cast.gate, cast.up)
+        dtokens = _plus([run(Places.added, seats.places, drows), run(Places.returned, seats.places, dshares)], by_tiles)
         if exchange and outgoing:
-            dtokens = run(exchange.fetch_gradients, *dtokens, outgoing.places)
-            if exchange.may_overflow:
-                *more, dweights = run(exchange.backward_later, own, outgoing.queues, own_dy, dweights, cast)
-                dtokens = list(map(jnp.add, dtokens, more))
+            dtokens = _plus(run(exchange.fetch_gradients, *dtokens, outgoing.places), later)
+        pairs = zip(gradient_operands(rows, hidden, dopened, seated_dy), dweights or [None] * 3)
+        totals = [run(of_weight, seats, *operands, earlier) for operands, earlier in pairs]
+
         joined: Any = self._joined(dtokens[0], tokens.rows), None, self._joined(dtokens[1], tokens.shares)
-        return Tokens(*joined), Matrices(*map(self._summed, dweights, weights, self._weights))
+        return Tokens(*joined), Matrices(*map(self._summed, totals, weights, self._weights))
 
     def _cast(self, weights: Matrices, dtype: jnp.dtype) -> Any:
         pairs = zip(weights, self._weights)
@@ -149,6 +148,10 @@ class OnMesh:
             return function(*jax.tree.unflatten(structure, [own.get(at, x) for at, x in enumerate(leaves)]))
 
         return self._mode.tree_per_device(_without_vmap(on_device), list(arrays.values()), self._own)
+
+
+def _plus(arrays: list[jax.Array], more: list[jax.Array] | None) -> list[jax.Array]:
+    return list(map(jnp.add, arrays, more)) if more else arrays
 
 
 def _kept(tree: Any) -> Any:
