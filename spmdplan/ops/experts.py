@@ -90,7 +90,7 @@ class Mixture(FusedOp):
         axes = mode.replica_rules.spec([EXPERTS])[0] + by_expert
         tokens = math.prod(mode.local_shape(x.shape[:2], rows))
         room = Room(tokens, choices.shape[2], self.experts, ways(axes, mode.mesh.shape), self.capacity_factor)
-        local = LocalExperts(room, self.activation, mode.experts or choose_kernel(mode.chip, x.dtype))
+        local = LocalExperts(room, self.activation, choose_kernel(mode.chip, x.dtype))
         # The TPU's collectives may wait for all of the mesh, so there no group runs a round that another does not.
         in_step = mode.mesh.axis_names if mode.chip.platform == "tpu" else axes
         on_mesh = OnMesh(mode, local, Exchange(local, axes, in_step) if axes else None, rows, (by_expert, (), by_ffn))

@@ -45,7 +45,6 @@ class Sharded:
     ordered: bool = False  # whether the runtime orders collectives, and so needs each apart from its matmul
     # The splits that the replicas have made already, and that `rules` therefore lacks.
     replica_rules: Rules = field(default_factory=Rules)
-    experts: str | None = None  # a grouped matmul to use in place of the platform's
 
     @property
     def chip(self) -> Chip:
