@@ -29,6 +29,16 @@ from spmdplan.planner.cost.timing import seconds_by_axis
 
 CAUSES = ("compute", "bubble", *AXIS_NAMES)
 RESERVE = 0.04  # of the pool, for fragmentation and the runtime's own buffers
+_EXPERTS_COVER = 0.5
+
+
+def covering(segment: Segment) -> float:
+    """The share of a segment's work that its weights and gradients can move beside.
+
+    Nearly all of an expert layer's weights are in three arrays. The first must arrive before their work starts, and the
+    last gradient leaves after it ends, which in replayed schedules leaves about half of the work with no transfer.
+    """
+    return _EXPERTS_COVER if segment.has_experts else 1.0
 
 
 @dataclass(frozen=True)
@@ -146,7 +156,7 @@ class Pricer:
             seconds["bubble"] += handling * (use.runs - use.useful_runs)
             # Weights and gradients can move while other work runs. docs/planner.md says why activations do not here.
             moving = state.traffic_seconds(use.segment, use.price.gradients, links)
-            cover = min(1.0, (use.price.seconds + handling) / (sum(moving.values()) or 1))
+            cover = min(1.0, covering(use.segment) * (use.price.seconds + handling) / (sum(moving.values()) or 1))
             for axis, spent in moving.items():
                 hides = hardware.overlaps_network or axis not in links.crossing
                 seconds[axis] += use.runs * spent * (1 - hardware.overlap * cover if hides else 1)
@@ -155,12 +165,15 @@ class Pricer:
             seconds[axis] += spent
         return seconds
 
-    def stateless(self, strategy: Strategy) -> tuple[dict[str, float], int]:
-        """The seconds and the bytes that do not depend on how the state is shared out, on the best links."""
+    def stateless(self, strategy: Strategy) -> tuple[dict[str, float], float, int]:
+        """What does not depend on how the state is shared out, on the best links: the seconds, those of them that the
+        layers' weights can move beside, and the bytes.
+        """
         uses = self._uses(strategy)
         surely = (use for use in uses if not strategy.is_one_pass or use.kept_runs)
         held = self._activation_bytes(strategy, uses) + max(use.working_bytes for use in surely)
-        return self._stateless_seconds(strategy, uses, self.best_links(strategy)), held
+        cover = sum([covering(use.segment) * use.price.seconds * use.runs for use in uses[1:-1]])
+        return self._stateless_seconds(strategy, uses, self.best_links(strategy)), cover, held
 
     def priced(
         self, strategy: Strategy, seconds: dict[str, float], kinds: dict[str, int], order: Axes = MESH_AXES

@@ -13,7 +13,7 @@ from spmdplan.layout.schedule import Schedule
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import ROW_PARTS
 from spmdplan.planner.cost.placement import is_tiny
-from spmdplan.planner.cost.pricing import Price, Pricer
+from spmdplan.planner.cost.pricing import Price, Pricer, covering
 from spmdplan.planner.cost.route_price import itemsize_of
 from spmdplan.planner.cost.timing import Links, memory_seconds, seconds_by_axis
 from spmdplan.planner.search.space import Sharing, Space
@@ -26,6 +26,7 @@ class Floor(NamedTuple):
     """A bound on all but the cost of the state."""
 
     seconds: dict[str, float]
+    cover_seconds: float  # those of them that the layers' weights can move beside
     other_bytes: int
     element_runs: float  # the elements of a layer's weights on a device, times the runs of that layer, over all stacks
     expert_runs: float  # the same for the experts' weights, which take another route and are not among those
@@ -47,6 +48,7 @@ class _Probe(NamedTuple):
     """One layer on the whole batch at once. No smaller part of the batch costs less for each row."""
 
     seconds: dict[str, float]
+    cover_seconds: float
     residual_bytes: int
 
 
@@ -70,7 +72,7 @@ class Bounds:
         by_count = self._least_of(strategy)
         runs_each = [min(own.runs[at] / count for count, own in by_count.items()) for at in range(len(self._depths))]
         element_runs = self._element_runs(strategy, by_count[strategy.microbatches].runs)
-        return Floor(self._scaled(strategy, runs_each), 0, *element_runs)
+        return Floor(*self._scaled(strategy, runs_each), 0, *element_runs)
 
     def for_microbatches(self, strategy: Strategy) -> Floor:
         """Knows the microbatch count too."""
@@ -78,7 +80,7 @@ class Bounds:
         runs, ring_places = self._least_of(strategy)[count]
         held = sum(probe.residual_bytes * places for probe, places in zip(self._probe(strategy), ring_places))
         seconds = self._scaled(strategy, [own / count for own in runs])
-        return Floor(seconds, held // (strategy.row_ways * count), *self._element_runs(strategy, runs))
+        return Floor(*seconds, held // (strategy.row_ways * count), *self._element_runs(strategy, runs))
 
     def for_schedule(self, strategy: Strategy) -> Floor:
         """Knows all but how the state is shared out."""
@@ -93,16 +95,17 @@ class Bounds:
             experts += own_experts and own_experts // (strategy.tp * strategy.ep) * count
         return dense, experts
 
-    def _scaled(self, strategy: Strategy, runs_each: Sequence[float]) -> dict[str, float]:
-        """The seconds, if for each microbatch a device runs a layer of each stack this often."""
+    def _scaled(self, strategy: Strategy, runs_each: Sequence[float]) -> tuple[dict[str, float], float]:
+        """The seconds and the cover, if for each microbatch a device runs a layer of each stack this often."""
         spent: dict[str, float] = defaultdict(float)
-        useful = 0.0
+        useful, cover, rows = 0.0, 0.0, strategy.row_ways
         for probe, runs, layers in zip(self._probe(strategy), runs_each, self._depths):
-            useful += probe.seconds["compute"] * layers / strategy.pp / strategy.row_ways
+            useful += probe.seconds["compute"] * layers / strategy.pp / rows
+            cover += probe.cover_seconds * runs / rows
             for cause, once in probe.seconds.items():
-                spent[cause] += once * runs / strategy.row_ways
+                spent[cause] += once * runs / rows
         compute, bubble = useful + self._exit_seconds / strategy.devices, spent["compute"] - useful
-        return {**spent, "compute": compute, "bubble": bubble, "pp": self._wire_seconds(strategy)}
+        return {**spent, "compute": compute, "bubble": bubble, "pp": self._wire_seconds(strategy)}, cover
 
     @cached_property
     def _exit_seconds(self) -> float:
@@ -153,7 +156,7 @@ class Bounds:
     def _exposed(self, floor: Floor, sharings: Sequence[_StateFloor]) -> list[float]:
         # More compute would hide more, but never as much as it adds, so the sum is a bound all the same.
         runs, expert_runs, overlap = floor.element_runs, floor.expert_runs, self._pricer.cluster.hardware.overlap
-        cover, exposed = floor.seconds["compute"] + floor.seconds["bubble"], []
+        cover, exposed = floor.cover_seconds, []
         for _, _, step, run, handling, expert_run, expert_handling in sharings:
             sent, handled = run * runs + expert_run * expert_runs, handling * runs + expert_handling * expert_runs
             exposed.append(step + sent + handled - overlap * min(sent, cover + handled))
@@ -175,7 +178,7 @@ class Bounds:
                 price = self._pricer.segment(layer, strategy, parts=1)
                 own = [collective for collective in price.collectives if ROW_PARTS not in collective.axes]
                 seconds = seconds_by_axis(links, own) | {"compute": price.seconds}
-                self._probes[key].append(_Probe(seconds, price.residual_bytes))
+                self._probes[key].append(_Probe(seconds, covering(layer) * price.seconds, price.residual_bytes))
         return self._probes[key]
 
     @cached_property
