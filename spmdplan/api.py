@@ -141,6 +141,7 @@ def job_of(
     if saved:
         saved.require_subject(model, ClusterDescription.of(cluster))
     objective = Objective(**arguments)
+    objective.is_layerwise = True  # as each of a config's optimizers is
     pins, orders = (saved.pins, [saved.mesh_order]) if saved else (config.parallel, MESH_ORDERS)
     planned = make_plan(trace(objective, cluster, pins), cluster, pins, orders)
     report = replace(report_of(planned), model=model)

@@ -25,7 +25,7 @@ from spmdplan.model.keys import Given
 from spmdplan.model.loss import as_weighted
 from spmdplan.model.objective import Objective
 from spmdplan.model.parts import side_loss
-from spmdplan.model.stacks import HeldStack
+from spmdplan.model.stacks import BlockFunction, HeldStack
 from spmdplan.model.tree import Weights, abstract_key
 from spmdplan.ops.declared import Attention
 from spmdplan.ops.names import names_in
@@ -49,6 +49,7 @@ class Graph:
             self._classes.give(tensor, (BATCH,), "the batch")
 
         self._keys = jax.eval_shape(self._keys_of_parts, abstract_key(), objective.carried)
+        self._blocks: dict[tuple[int, int], BlockFunction] = {}  # by stack and place in its pattern
         self._layers: dict[Remat, list[Segment]] = {}
         self.entry: Segment | None = None
         self.stream: list[Tensor] = []  # its leaves; a model with no stack has none
@@ -133,7 +134,7 @@ class Graph:
     @cached_property
     def may_interleave(self) -> bool:
         """Whether the optimizer allows the reordering of layers that virtual stages need."""
-        return treats_layers_alike(self.objective)
+        return self.objective.is_layerwise or treats_layers_alike(self.objective)
 
     @cached_property
     def unreached(self) -> list[str]:
@@ -252,8 +253,14 @@ class Graph:
 
     def _trace_layers(self, remat: Remat) -> list[Segment]:
         def trace(stack: HeldStack, keys: Any, name: str) -> Segment:
+            positions = itertools.count()
+
+            def rematerialized(block: BlockFunction) -> BlockFunction:
+                """Given the same function under each policy, JAX traces and differentiates it only once."""
+                return checkpointed(self._blocks.setdefault((id(stack), next(positions)), block), remat)
+
             def layer(*arguments: Any) -> Results:
-                stream, aux = stack.layer(lambda block: checkpointed(block, remat))(*arguments)
+                stream, aux = stack.layer(rematerialized)(*arguments)
                 return Results(stream=stream, side_loss=side_loss(aux), aux=aux)
 
             return self._add(self._trace(name, layer, stack.layer_shapes, keys)[0])

@@ -28,7 +28,8 @@ def progress(done: int, steps: int, tokens_per_step: int) -> Iterator[Callable[[
         pace = sum(recent) / len(recent)
         loss = "not finite" if line["loss"] is None else f"{line['loss']:.4f}"
         left = f"{duration(max(1, (steps - line['step']) * pace))} left" if line["step"] < steps else "done"
-        return f"loss {loss}  {tokens_per_step / pace:,.0f} tokens/s in all  {left}"
+        load = f"expert load {line['expert_load']:.2f}  " if line.get("expert_load") else ""
+        return f"loss {loss}  {load}{tokens_per_step / pace:,.0f} tokens/s in all  {left}"
 
     if _in_notebook():
         from IPython.display import display

@@ -25,6 +25,9 @@ from support.tiny import config, preset
         preset("llama-3.2-1b", 8, 2, length=65536, device="tpu-v5e"),
         preset("gpt2-xl", 12, 12, length=1024, cluster={"memory_gib": 4}),
         preset("gpt2", 16, 16, length=1024, rules={"embed": [], "mlp": "tp"}, cluster={"network_gbit": 1}),
+        preset("mixtral-8x7b", 16, 16, cluster={"network_gbit": 25, "devices_per_node": 4}, cp=1, virtual_stages=1),
+        pytest.param(preset("qwen3-30b-a3b", 16, 8, device="tpu-v5p"), marks=pytest.mark.slow),
+        pytest.param(preset("deepseek-v2-lite", 12, 12, cluster={"memory_gib": 30}), marks=pytest.mark.slow),
         config(cluster={"devices": 6}, train={"global_batch": 12}),
     ],
 )

@@ -65,7 +65,9 @@ def check(tiny, **pins):
     plan = job.plan.to_dict()
     if pins.get("pp", 1) > 1:  # The stages gather the blocks' metrics, a few hundred bytes that a plan does not list.
         assert over_plan(printed_traffic(plan["collectives"]), printed_traffic(collectives)) == set()
-        plan["collectives"], collectives = ([c for c in own if c["kind"] != "all-gather"] for own in (plan["collectives"], collectives))
+        plan["collectives"], collectives = (
+            [c for c in own if c["kind"] != "all-gather"] for own in (plan["collectives"], collectives)
+        )
     assert_planned(plan, collectives)
     return job.plan.to_dict()
 
@@ -84,7 +86,11 @@ def cases(*rows):
     (TINY, {"ep": 8, "zero": 2}, slow),  # more devices than experts
     (replace(TINY, ffn=13, length=31), {"ep": 4, "tp": 2, "sequence_parallel": True}, slow),
     (replace(TINY, layers=5), {"ep": 2, "pp": 2, "virtual_stages": 2, "microbatches": 2, "zero": 2, "dp": 2}, slow),
-    (replace(TINY, per_token=1), {"ep": 3, "rules": {"experts": ["ep", "tp"]}, "tp": 4, "sequence_parallel": True}, slow),
+    (
+        replace(TINY, per_token=1),
+        {"ep": 3, "rules": {"experts": ["ep", "tp"]}, "tp": 4, "sequence_parallel": True},
+        slow,
+    ),
 )
 def test_raw_gradients_counts_and_the_bias_are_those_of_one_device(tiny, pins):
     check(replace(tiny, rows=6) if pins.get("ep") == 3 else tiny, **pins)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from spmdplan.layout.rules import ceil_div
 
@@ -24,47 +25,47 @@ class Room:
     devices: int  # among which they are shared out
     capacity_factor: float | None
 
-    @property
+    @cached_property
     def own_experts(self) -> int:
         return ceil_div(self.experts, self.devices)
 
-    @property
+    @cached_property
     def even_load(self) -> float:
         """The rows of one expert, from all the devices."""
         return self.devices * self.tokens * self.per_token / self.experts
 
-    @property
+    @cached_property
     def most_sent(self) -> int:
         """The rows that one device has for another, if all its tokens choose that one's experts."""
         return self.tokens * min(self.per_token, self.own_experts)
 
-    @property
+    @cached_property
     def sent(self) -> int:
         """The rows that each device sends to each, itself included, in the first round."""
         return self._fitted(self.even_load * self.own_experts / self.devices, EXCHANGE_ROOM, self.most_sent)
 
-    @property
+    @cached_property
     def sent_later(self) -> int:
         """Likewise, in each further round."""
         return ceil_div(self.sent, _ROUNDS_IN_EXCHANGE)
 
-    @property
+    @cached_property
     def arrivals(self) -> int:
         """The most work that a device is given in the first round, in rows for one expert each."""
         return self.devices * self.sent if self.devices > 1 else self.tokens * self.per_token
 
-    @property
+    @cached_property
     def most_seated(self) -> int:
         """The most of those that one expert can have."""
         return min(self.arrivals, self.devices * self.tokens)
 
-    @property
+    @cached_property
     def seats(self) -> int:
         """The rows of each expert in a batched matmul."""
         by_chance = 1 + _DEVIATIONS / math.sqrt(self.even_load)
         return self._fitted(self.even_load, min(max(SEAT_ROOM, by_chance), EXCHANGE_ROOM), self.most_seated)
 
-    @property
+    @cached_property
     def tile(self) -> int:
         """The rows of one expert that an overflow loop takes in each turn."""
         rows = min(self.even_load / 2, self.tokens * self.per_token / _TILES_IN_LOAD, _MOST_TILE_ROWS)

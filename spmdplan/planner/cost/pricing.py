@@ -138,6 +138,8 @@ class Pricer:
         options = {links.order: self._seconds(strategy, uses, state, links) for links in self._mesh(strategy)[0]}
         order = min(options, key=lambda order: sum(options[order].values()))
         needs = [use.working_bytes + max(0, state.gathered_bytes(use.segment) - use.price.freed_bytes) for use in uses]
+        if self.graph.expert_paths and self.parts.block_parts(strategy) > 1:  # each half makes its own gradients
+            needs = [need + state.expert_gradient_bytes(use.segment) for need, use in zip(needs, uses)]
         activations = self._activation_bytes(strategy, uses)
         if strategy.is_one_pass and self.graph.entry:
             # The exit runs before there are any gradients, and the entry's backward pass after the activations.

@@ -52,6 +52,20 @@ class RoutePrice:
         copies = int(place.stacked) + int(bool(fetch.axes))
         return copies * self._elements[fetch.target] * itemsize_of(fetch.dtype)
 
+    @property
+    def gathered_alone_bytes(self) -> int:
+        """The same where no other layer's gather is under way: the copy of a device's piece, and its gather."""
+        fetch = self._route.moves[-1]
+        pieces = self._elements[fetch.source] * self._route.place.stacked + self._elements[fetch.target] * bool(
+            fetch.axes
+        )
+        return pieces * itemsize_of(fetch.dtype)
+
+    @property
+    def made_gradient_bytes(self) -> int:
+        """Of one use's gradient, before any sum over devices."""
+        return self._elements[self._route.place.compute] * SUM_BYTES * self._route.place.trained
+
     def gathers(self, *when: When, user: str = "the model") -> Iterator[Collective]:
         """For one use of the weight, or with `When.STEP` for the step. The one nearest to the model comes first."""
         for move in reversed(self._route.moves):

@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from spmdplan.graph.ops import Op
+from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.rules import AxisSizes, ceil_div, local_shape, ways
 from spmdplan.ops.declared import DEVICES, Work
@@ -26,6 +27,22 @@ class SegmentPrice:
     freed_bytes: int  # how much of its gathered weights may be gone by then
     collectives: list[Collective]
     gradients: list[PartialGradient]
+
+
+class _Products:
+    """Many products of dimensions, each of which some axes split. They are worked out for a mesh all at once."""
+
+    def __init__(self, products: Iterable[list[tuple[int, Axes]]]) -> None:
+        rows = list(products)
+        width = max(map(len, rows), default=0)
+        factors = [factor for row in rows for factor in (*row, *[(1, ())] * (width - len(row)))]
+        self._splits = list(dict.fromkeys(axes for _, axes in factors))
+        self._sizes = np.array([size for size, _ in factors], np.float64).reshape(len(rows), width)
+        self._split_of = np.array([self._splits.index(axes) for _, axes in factors], int).reshape(len(rows), width)
+
+    def on_device(self, sizes: AxisSizes) -> np.ndarray:
+        pieces = np.array([ways(axes, sizes) for axes in self._splits], np.float64)
+        return np.ceil(self._sizes / pieces[self._split_of]).prod(1)
 
 
 class Formula:
@@ -55,38 +72,55 @@ class Formula:
         self._columns = np.array([places[piece] for row in rows for piece in row], int)
         self._runs = np.array([op.count for op in self._ops])
         self._reads_only_its_result = np.array([op.primitive in ("gather", *SLICES) for op in self._ops], bool)
-        self._heavy = [(index, op) for index, op in enumerate(self._ops) if op in derived.splits and op.inputs]
+        heavy = [(index, op) for index, op in enumerate(self._ops) if op in derived.splits and op.inputs]
+        self._kernels = [(index, op) for index, op in heavy if op.kernel]
+        matmuls = [(index, op) for index, op in heavy if not op.kernel]
+        self._matmuls = np.array([index for index, _ in matmuls], int)
+        self._matmul_itemsizes = np.array([op.inputs[0].itemsize for _, op in matmuls])
+        self._forward_runs = np.array([0 if op in flow.in_backward else op.count for _, op in matmuls])
+        self._sides = _Products(
+            [(factor, ()), *((max(1, op.sizes[label]), derived.splits[op].get(label, ())) for label in labels)]
+            for _, op in matmuls
+            for labels, factor in op.matmul_sides
+        )
+        self._bytes = _Products([(own.itemsize, ()), *zip(own.shape, own.spec)] for own in self._pieces)
+        self._gathered = [(at, own.gathered) for at, own in enumerate(self._pieces) if own.gathered]
+        self._sent = [places[piece] for _, piece in derived.collectives]
+        self._summed = [places[piece] for _, piece in derived.gradients]
+        self._held_first = [places[piece] for piece in self._first]
 
     def price(self, sizes: AxisSizes, cluster: Cluster) -> SegmentPrice:
         derived = self._derived
-        size_of = {piece: piece.bytes(sizes) for piece in self._pieces}
-        entries = np.array(list(size_of.values()), np.float64)[self._columns]
+        size_of = self._bytes.on_device(sizes)
+        for at, axes in self._gathered:
+            size_of[at] *= ways(axes, sizes)
+        entries = size_of[self._columns]
         read, written, freed, extra, reused = np.bincount(self._rows, entries, 5 * len(self._ops)).reshape(5, -1)
-        held = sum(size_of[piece] for piece in self._first) + np.cumsum(written - freed) + freed + extra - reused
+        held = size_of[self._held_first].sum() + np.cumsum(written - freed) + freed + extra - reused
         residual = sum(n * _tiled_bytes(piece, sizes, cluster.hardware.lanes) for piece, n in self._residuals.items())
         read = np.where(self._reads_only_its_result, np.minimum(read, written), read)
         seconds = timing.memory_seconds(cluster, 1) * (read + written)
-        collectives = [collective._replace(bytes=size_of[piece]) for collective, piece in derived.collectives]
-        model_flops = early = 0.0
-        for index, op in self._heavy:
-            split, itemsize = derived.splits[op], op.inputs[0].itemsize
+        sent = zip(derived.collectives, size_of[self._sent].tolist())
+        collectives = [Collective(c.kind, c.axes, c.dtype, int(size), c.count, c.why) for (c, _), size in sent]
+        sides, early = self._sides.on_device(sizes).reshape(-1, 4), 0.0
+        half, full = (timing.matmul_seconds(cluster, itemsize, *sides.T) for itemsize in (2, 4))
+        seconds[self._matmuls] = np.maximum(seconds[self._matmuls], np.where(self._matmul_itemsizes <= 2, half, full))
+        model_flops = float(self._forward_runs @ (2 * sides.prod(1)))
+        for index, op in self._kernels:
+            assert op.kernel is not None
+            split = derived.splits[op]
             local = {k: ceil_div(n, ways(split[k], sizes)) if split.get(k) else n for k, n in op.sizes.items()}
-            if op.kernel:
-                if op.kernel.shares_out:
-                    local[DEVICES] = ways(derived.sharing_out(op), sizes)
-                work = op.kernel.work(local, sizes["cp"])
-                seconds[index] = _kernel_seconds(work, itemsize, read[index], written[index], cluster)
-                flops = work.model_flops
-                held[index] += work.scratch_bytes
-                early += work.freed_bytes
-                residual += work.kept_bytes if op in derived.flow.kept else 0
-                collectives += derived.kernel_collectives(op, work)
-            else:
-                shape = matmul_shape(op, local)
-                seconds[index] = max(seconds[index], timing.matmul_seconds(cluster, itemsize, *shape))
-                flops = 2 * math.prod(shape)
-            model_flops += 0 if op in derived.flow.in_backward else op.count * flops
-        gradients = [term._replace(elements=size_of[piece] // term.itemsize) for term, piece in derived.gradients]
+            if op.kernel.shares_out:
+                local[DEVICES] = ways(derived.sharing_out(op), sizes)
+            work = op.kernel.work(local, sizes["cp"])
+            seconds[index] = _kernel_seconds(work, op.inputs[0].itemsize, read[index], written[index], cluster)
+            held[index] += work.scratch_bytes
+            early += work.freed_bytes
+            residual += work.kept_bytes if op in derived.flow.kept else 0
+            collectives += derived.kernel_collectives(op, work)
+            model_flops += 0 if op in derived.flow.in_backward else op.count * work.model_flops
+        terms = zip(derived.gradients, size_of[self._summed].tolist())
+        gradients = [PartialGradient(*term[:4], int(size) // term.itemsize, term.count) for (term, _), size in terms]
         total = float(self._runs @ (seconds + timing.launch_seconds(cluster)))
         working = int(held.max(initial=residual))
         return SegmentPrice(total, model_flops, residual, working, int(early), collectives, gradients)

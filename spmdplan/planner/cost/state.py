@@ -30,6 +30,8 @@ class StatePrice:
         self._prices = {path: RoutePrice(path, route, strategy) for path, route in self.routes.items()}
         self._traffic: dict[Segment, list[Collective]] = {}
         self._seconds: dict[tuple[Segment | None, Axes], dict[str, float]] = {}
+        self._expert_paths = graph.expert_paths
+        self._gathered_alone = graph.expert_paths if graph.chip.platform == "gpu" else ()
         self._moment_bytes = optimizer.bytes_per_element
         self.memory_bytes = self.bytes_of(self._prices)
         self.memory_bytes["parameters"] += graph.carried_bytes
@@ -56,7 +58,12 @@ class StatePrice:
 
     def gathered_bytes(self, segment: Segment) -> int:
         """The copies that a segment computes with."""
-        return sum(self._prices[path].fetched_bytes for path in segment.weights)
+        each = ((self._prices[path], path in self._gathered_alone) for path in segment.weights)
+        return sum(own.gathered_alone_bytes if is_alone else own.fetched_bytes for own, is_alone in each)
+
+    def expert_gradient_bytes(self, segment: Segment) -> int:
+        """Of one run of a segment, as they are made."""
+        return sum(self._prices[path].made_gradient_bytes for path in self._expert_paths.intersection(segment.weights))
 
     def traffic(self, segment: Segment, gradients: Sequence[PartialGradient]) -> list[Collective]:
         """The collectives on weights and gradients for each run of a segment."""

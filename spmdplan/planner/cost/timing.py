@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 from spmdplan.layout.axes import MESH_AXES, Axes
 from spmdplan.layout.cluster import Cluster
@@ -26,8 +27,11 @@ def peak_flops(cluster: Cluster, itemsize: int) -> float:
     return (hardware.half_tflops if itemsize <= 2 else hardware.float32_tflops) * 1e12 / cluster.sharing
 
 
-def matmul_seconds(cluster: Cluster, itemsize: int, count: int, m: int, n: int, k: int) -> float:
-    """Each side pays for a ramp as well as for its size, so small and thin matmuls run far below the peak."""
+def matmul_seconds(cluster: Cluster, itemsize: int, count: Any, m: Any, n: Any, k: Any) -> Any:
+    """Each side pays for a ramp as well as for its size, so small and thin matmuls run far below the peak.
+
+    The sides are numbers, or arrays of them.
+    """
     ramp = cluster.hardware.matmul_ramp
     flops = 2 * count * m * n * k * (1 + ramp / m + ramp / n + ramp / k)
     return flops / (peak_flops(cluster, itemsize) * cluster.hardware.matmul_efficiency)

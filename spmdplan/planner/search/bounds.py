@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from spmdplan.layout.axes import BATCH, COMPUTE_AXES, COPY_AXES, EXPERT_AXES, ROW_AXES, SHARING_AXES
+from spmdplan.layout.axes import BATCH, COMPUTE_AXES, COPY_AXES, EXPERT_AXES, ROW_AXES, SHARING_AXES, Axes
 from spmdplan.layout.rules import ways
 from spmdplan.layout.schedule import Schedule
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import ROW_PARTS
 from spmdplan.planner.cost.placement import is_tiny
 from spmdplan.planner.cost.pricing import Price, Pricer, covering
-from spmdplan.planner.cost.route_price import itemsize_of
+from spmdplan.planner.cost.route_price import SUM_BYTES, itemsize_of
 from spmdplan.planner.cost.timing import Links, memory_seconds, seconds_by_axis
 from spmdplan.planner.search.space import Sharing, Space
 from spmdplan.planner.search.unit_route import Traffic, unit_cost
@@ -50,6 +50,15 @@ class _Probe(NamedTuple):
     seconds: dict[str, float]
     cover_seconds: float
     residual_bytes: int
+
+
+class _Weights(NamedTuple):
+    """Weights that take one kind of route, unsplit."""
+
+    stored_bytes: int  # with their moments
+    gradient_bytes: int
+    copied_elements: int
+    axes: Axes  # along which each device has its own
 
 
 class _Least(NamedTuple):
@@ -205,17 +214,19 @@ class Bounds:
         return self._sharings[key]
 
     @cached_property
-    def _whole_bytes(self) -> list[tuple[int, int]]:
-        """Outside the experts, and then in any: the bytes of the weights with their moments, and of their gradients."""
-        whole, experts = (
-            self._pricer.whole_state_bytes,
-            self._pricer.state(Strategy()).bytes_of(self._graph.expert_paths),
-        )
-        kinds = [{kind: size - experts[kind] for kind, size in whole.items()}, experts]
-        return [
-            (own["parameters"] + own["optimizer"], own["gradients"])
-            for own in kinds[: 2 if self._graph.expert_paths else 1]
-        ]
+    def _weights(self) -> list[_Weights]:
+        """Those outside the experts, and then those in any."""
+        graph, whole = self._graph, self._pricer.whole_state_bytes
+        experts = self._pricer.state(Strategy()).bytes_of(graph.expert_paths)
+        others = {kind: size - experts[kind] for kind, size in whole.items()}
+        # A weight that ZeRO cannot split has no copy. It then takes more than one that has, unless its master is narrow.
+        are_wide = all(graph.parameters[path].itemsize >= SUM_BYTES for path in graph.objective.trained)
+
+        def weights(own: dict[str, int], axes: Axes) -> _Weights:
+            copied = own["gradients"] // SUM_BYTES if are_wide else 0
+            return _Weights(own["parameters"] + own["optimizer"], own["gradients"], copied, axes)
+
+        return [weights(others, ()), weights(experts, EXPERT_AXES)] if graph.expert_paths else [weights(others, ())]
 
     def _state_floors(self, shape: Strategy) -> Iterator[_StateFloor]:
         pricer, (elements, dtype) = self._pricer, self._layer_gradients
@@ -223,28 +234,26 @@ class Bounds:
         # They serve every count of microbatches, and where their cut has a limit, some counts have no replicas of rows.
         may_lack_replicas = self._graph.cuts.limit(BATCH) is not None
         has_traffic = any(map(any, elements)) and not may_lack_replicas
+        byte_seconds = memory_seconds(pricer.cluster, 1)
+        splits = [ways(COMPUTE_AXES + own.axes, shape.sizes) for own in self._weights]
 
         choices = self._space.sharings(shape, shape.microbatches)
         for sizes, sharings in itertools.groupby(choices, lambda sharing: sharing.sizes):
-            mesh, parts = Strategy(sizes, microbatches=shape.microbatches), ways(COMPUTE_AXES, sizes)
+            mesh = Strategy(sizes, microbatches=shape.microbatches)
             replicas, links = pricer.parts.replica_axes(mesh), pricer.best_links(mesh)
             if may_lack_replicas and any(axis in COPY_AXES for axis in mesh.active(ROW_AXES)):
                 replicas = ()
             for sharing in sharings:
-                state_bytes, each_step, each_use = 0, 0.0, list[float]()
-                for (stored, gradients), count, own_axes in zip(self._whole_bytes, on_a_stage, ((), EXPERT_AXES)):
-                    unit, split = (
-                        unit_cost(mesh, sharing.zero, replicas, dtype, own_axes),
-                        parts * ways(own_axes, sizes),
-                    )
-                    state_bytes += stored // (split * unit.stored_ways) + gradients // (split * unit.gradient_ways)
+                held, each_step, each_use = 0.0, 0.0, list[float]()
+                for (stored, gradients, copied, axes), count, split in zip(self._weights, on_a_stage, splits):
+                    unit = unit_cost(mesh, sharing.zero, replicas, dtype, axes)
+                    held += (
+                        stored / unit.stored_ways + gradients / unit.gradient_ways + copied * unit.copy_bytes
+                    ) / split
                     if has_traffic:
-                        each_use += (
-                            _gather_seconds(links, unit.each_use),
-                            memory_seconds(pricer.cluster, unit.handling_bytes),
-                        )
+                        each_use += _gather_seconds(links, unit.each_use), byte_seconds * unit.handling_bytes
                         each_step += count * _gather_seconds(links, unit.each_step)
-                yield _StateFloor(sharing, state_bytes, each_step, *each_use)
+                yield _StateFloor(sharing, int(held * _SLACK), each_step, *each_use)
 
 
 def _gather_seconds(links: Links, traffic: Traffic) -> float:

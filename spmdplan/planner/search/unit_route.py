@@ -20,6 +20,7 @@ class UnitCost(NamedTuple):
 
     stored_ways: int  # how many devices share its master copy
     gradient_ways: int  # how many share its gradient's sum
+    copy_bytes: float  # of the copy that ZeRO's gather leaves beside the master
     handling_bytes: float  # of memory traffic for each use
     each_use: Traffic
     each_step: Traffic
@@ -57,6 +58,7 @@ def _unit_cost(sizes: tuple[int, ...], zero: int, is_one_pass: bool, replica_axe
     return UnitCost(
         stored_ways=elements // price.stored_elements,
         gradient_ways=elements * SUM_BYTES // price.gradient_bytes,
+        copy_bytes=price.copy_bytes / elements,
         handling_bytes=price.handling_bytes / elements,
         each_use={axes: size / elements for axes, size in each_use.items()},
         each_step={axes: size / elements for axes, size in sent(When.STEP).items()},
