@@ -3,7 +3,7 @@
 python benchmarks/experts_published.py RUNS.csv
 
 A dotted column is a config key. The others are `source`, `micro_batch`, `sharding` (zero1 or fsdp), `recompute`,
-`tokens_per_second_per_device` and `note`. A run's `ep` counts all the devices that share out its experts, tp's included.
+`tokens_per_second_per_device` and `note`. A run's `ep` counts all the devices that share out its experts, tp's too.
 """
 
 import csv
@@ -70,9 +70,7 @@ def main(path: str) -> None:
             harness.row(*cells, f"{errors[-1]:+.0%}", pinned["fits"], f"{ratios[-1]:.2f}" if free["fits"] else "no fit")
     print(f"\n{len(errors)} runs at their own layouts: median error {statistics.median(errors):+.0%}", end=", ")
     print(f"median size {statistics.median(map(abs, errors)):.0%}, from {min(errors):+.0%} to {max(errors):+.0%}")
-    print(
-        f"our best layout over the published: median {statistics.median(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}"
-    )
+    print(f"at our best: median {statistics.median(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -53,6 +53,11 @@ def test_a_pages_python_runs(page):
     assert "step 2/2" in output_of("-c", "\n".join(blocks(f"docs/{page}.md", "python")))
 
 
+@pytest.mark.slow
+def test_the_example_of_experts_is_verified():
+    exec(*blocks("docs/experts.md", "python"), {})
+
+
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_the_fused_operation_in_the_architecture_is_planned_and_run_exactly(sequence_parallel):
     example = {}

@@ -1,5 +1,6 @@
 """Holds a layout's gradients against those of the plain loss on one device."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ _FLOOR = 1e-4  # of the whole gradient's norm: a leaf whose true gradient is zer
 _NOISE = 0.02  # the spread of what is added to a weight that starts constant
 _NEARBY = 1e-3  # how far, as a share of each weight, a further trial point lies from the first
 _MOST_POINTS = 100
+_MOST_TIES = 8  # points in a row at which a difference may be put down to a near tie between experts
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,8 +79,12 @@ def _near_zero(reference: Mapping[str, Any]) -> list[str]:
     return [path for path, norm in norms.items() if norm < floor]
 
 
+def _failing(gradients: Mapping[str, Any], reference: Mapping[str, Any]) -> set[str]:
+    return {path for path, error in gradient_errors(gradients, reference).items() if not error <= TOLERANCE}
+
+
 def _fails_only_near_zero(gradients: Mapping[str, Any], reference: Mapping[str, Any]) -> bool:
-    failing = {path for path, error in gradient_errors(gradients, reference).items() if not error <= TOLERANCE}
+    failing = _failing(gradients, reference)
     return bool(failing) and failing <= set(_near_zero(reference))
 
 
@@ -103,10 +109,13 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
         weights, carried = jax.jit(objective.initial)(jax.random.key(0))
         inputs = carried, jax.device_get(batch), jax.random.key(1)
         points = _trial_points(jax.device_get(weights))
-        first = next(points)
-        (true_loss, true_extras), true_gradients = plain(first, *inputs)
-        loss, gradients, extras = program.gradients(first, *inputs)
-        found, wanted = trained(gradients), trained(true_gradients)
+        # Rounding may break a near tie between two experts either way. At nearby weights it is gone, and a fault is not.
+        for point in itertools.islice(points, _MOST_TIES if layout.chooses_experts else 1):
+            (true_loss, true_extras), true_gradients = plain(point, *inputs)
+            loss, gradients, extras = program.gradients(point, *inputs)
+            found, wanted = trained(gradients), trained(true_gradients)
+            if _failing(found, wanted) <= set(_near_zero(wanted)):
+                break
 
         # Summed over nearby weights, a fault grows with the number of points, and rounding only with its root.
         point_count = 1

@@ -42,6 +42,7 @@ class Layout:
     blocks_give_aux: bool
     attention_kernels: frozenset[str]  # such as "cudnn"
     masks_documents: bool  # whether every attention keeps a row's documents apart
+    chooses_experts: bool  # so that rounding can send a token elsewhere
     narrow_dtypes: tuple[str, ...]  # the 16-bit floats in which the backward pass computes
     groups_convolutions: bool  # whether the step has a grouped one: the model's own, or any in a pipeline
     has_linear_backward: bool  # as autodiff's is; a custom derivative may clip

@@ -1,7 +1,6 @@
 """A mixture of experts: a router, the gated feed-forwards that it chooses among, and any that all tokens share."""
 
 import math
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.errors import InputError
+from spmdplan.nn.feed_forward import Function
 from spmdplan.nn.linear import combine, project
 from spmdplan.nn.parameters import Scope
 from spmdplan.ops.experts import NONE, Mixture
@@ -17,7 +17,10 @@ from spmdplan.ops.names import ROWS, named, noted
 from spmdplan.ops.remat import CHOICES
 from spmdplan.ops.routing import Choice, Tally
 
-_LOG_SCORES = {"softmax": jax.nn.log_softmax, "sigmoid": jax.nn.log_sigmoid}
+_SCORES: dict[str, tuple[Function, Function]] = {
+    "softmax": (jax.nn.softmax, jax.nn.log_softmax),
+    "sigmoid": (jax.nn.sigmoid, jax.nn.log_sigmoid),
+}
 _LOG_LEAST_TOTAL = math.log(1e-20)  # DeepSeek adds this to the sum by which it divides
 _EVEN = 2e-6  # a load this near the mean differs from it only by rounding, which depends on the layout
 
@@ -52,7 +55,7 @@ class Experts(nnx.Module):
         experts: int,
         per_token: int,
         *,
-        activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
+        activation: Function = jax.nn.silu,
         scores: Literal["softmax", "sigmoid"] = "softmax",
         normalize: bool = True,
         scale: float = 1.0,
@@ -108,8 +111,10 @@ class Experts(nnx.Module):
         """In float32, and by logarithms, so that scores too small for float32 still have shares and gradients."""
         kind, normalize, scale = self._weighing
         logits = named(x.astype(jnp.float32) @ self.router.get_value().astype(jnp.float32), *ROWS, "router")
-        log_scores = _LOG_SCORES[kind](logits)
-        ranked = jnp.exp(log_scores) + (0 if self.bias is None else self.bias.get_value())
+        score, log_score = _SCORES[kind]
+        log_scores, ranked = log_score(logits), logits  # which are in the scores' order, and have been rounded less
+        if self.bias is not None or self._choice.group_best > 1:
+            ranked = score(logits) + (0 if self.bias is None else self.bias.get_value())
         # Kept under every remat. Made again, a near tie could round the other way, and the two passes would differ.
         choices = checkpoint_name(self._choice(jax.lax.stop_gradient(ranked)), CHOICES)
         pressures, has_room = self._tally(choices, mask)
@@ -125,7 +130,7 @@ class Experts(nnx.Module):
 
 
 def _check(experts: int, choice: Choice, scores: str, capacity_factor: float | None) -> None:
-    if scores not in _LOG_SCORES:
+    if scores not in _SCORES:
         raise InputError(f'nn.Experts: scores = {scores!r} is not known; use "softmax" or "sigmoid"')
     if capacity_factor is not None and not 0 < capacity_factor < math.inf:
         raise InputError(f"nn.Experts: capacity_factor = {capacity_factor} must be above 0; None drops nothing")

@@ -41,6 +41,7 @@ def layout_for(pricer: Pricer, price: Price, pins: Pins) -> Layout:
         blocks_give_aux=any(layer.aux for layer in graph.layers()),
         attention_kernels=frozenset(own.kernel for own in graph.attentions.values()),
         masks_documents=all(own.masks_documents for own in graph.attentions.values()),
+        chooses_experts=bool(graph.experts.counts),
         narrow_dtypes=graph.narrow_dtypes,
         groups_convolutions=any(op.whole or strategy.pp > 1 for op in graph.convolutions),
         has_linear_backward=not any(map(nonlinearity, graph.segments)),

@@ -14,6 +14,7 @@ from spmdplan.checks.verify import gradient_errors
 from spmdplan.ops import experts as operation
 from spmdplan.ops.expert_kernels.exchange import Exchange
 from spmdplan.ops.remat import CHOICES, MATMUL, WIDE_MATMUL
+from spmdplan.ops.routing import Choice
 from support.experts import TinyExperts
 from support.layouts import RECORDER, assert_planned, compiled_step, printed_traffic
 from support.tiny import hardware_file
@@ -154,6 +155,20 @@ def test_evaluating_changes_no_state_and_the_bias_resumes_on_another_mesh_as_on_
     assert np.abs(wanted.bias.get_value()).max() > 0.03
     np.testing.assert_allclose(found.bias.get_value(), wanted.bias.get_value(), atol=1e-7)
     np.testing.assert_allclose(found.gate.get_value(), wanted.gate.get_value(), atol=1e-4)
+
+
+@slow
+def test_verify_passes_a_tie_that_rounding_breaks_otherwise_and_fails_a_wrong_choice(monkeypatch):
+    class Tied(TinyExperts):
+        def init(self, key):
+            model = super().init(key)
+            router = model.layers.experts.router
+            router.set_value(router.get_value().at[..., 1].set(router.get_value()[..., 0]))
+            return model
+
+    for nudge, ok in ((1e-6, True), (0.5, False)):
+        monkeypatch.setattr(Choice, "sharded", lambda self, mode, x, by=nudge: self.reference(x.at[..., 1].add(by)))
+        assert Tied(options=(), layers=1).job(optax.sgd(0.1)).verify().ok == ok
 
 
 def test_an_idle_stage_routes_nothing(monkeypatch):

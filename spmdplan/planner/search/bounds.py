@@ -219,7 +219,7 @@ class Bounds:
         graph, whole = self._graph, self._pricer.whole_state_bytes
         experts = self._pricer.state(Strategy()).bytes_of(graph.expert_paths)
         others = {kind: size - experts[kind] for kind, size in whole.items()}
-        # A weight that ZeRO cannot split has no copy. It then takes more than one that has, unless its master is narrow.
+        # A weight that ZeRO cannot split has no copy. It takes more than one that has, unless its master is narrow.
         are_wide = all(graph.parameters[path].itemsize >= SUM_BYTES for path in graph.objective.trained)
 
         def weights(own: dict[str, int], axes: Axes) -> _Weights:
