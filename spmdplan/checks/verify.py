@@ -109,7 +109,7 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
         weights, carried = jax.jit(objective.initial)(jax.random.key(0))
         inputs = carried, jax.device_get(batch), jax.random.key(1)
         points = _trial_points(jax.device_get(weights))
-        # Rounding may break a near tie between two experts either way. At nearby weights it is gone, and a fault is not.
+        # Rounding may break a near tie between two experts either way. Nearby it is gone, and a fault is not.
         for point in itertools.islice(points, _MOST_TIES if layout.chooses_experts else 1):
             (true_loss, true_extras), true_gradients = plain(point, *inputs)
             loss, gradients, extras = program.gradients(point, *inputs)
