@@ -124,8 +124,9 @@ def test_one_device_may_get_every_token_while_the_unused_rows_hold_nan(kernel, e
     check(SKEWED, ep=ep)
 
 
-def test_where_collectives_are_ordered_a_block_runs_on_two_halves_with_the_same_result():
-    pins = {"ep": 2, "fsdp": 2, "device": hardware_file(orders_collectives=True)}
+@pytest.mark.parametrize("pins", [{"fsdp": 2}, pytest.param({"tp": 3, "sequence_parallel": True}, marks=slow)], ids=str)
+def test_where_collectives_are_ordered_a_block_runs_on_two_halves_with_the_same_result(pins):
+    pins = pins | {"ep": 2, "device": hardware_file(orders_collectives=True)}
     assert SKEWED.job(RECORDER, **pins).plan._layout.block_parts == 2
     check(SKEWED, **pins)
 

@@ -138,8 +138,7 @@ class Pricer:
         options = {links.order: self._seconds(strategy, uses, state, links) for links in self._mesh(strategy)[0]}
         order = min(options, key=lambda order: sum(options[order].values()))
         needs = [use.working_bytes + max(0, state.gathered_bytes(use.segment) - use.price.freed_bytes) for use in uses]
-        if self.graph.expert_paths and self.parts.block_parts(strategy) > 1:  # each half makes its own gradients
-            needs = [need + state.expert_gradient_bytes(use.segment) for need, use in zip(needs, uses)]
+        needs = [need + state.second_gradient_bytes(use.segment) for need, use in zip(needs, uses)]
         activations = self._activation_bytes(strategy, uses)
         if strategy.is_one_pass and self.graph.entry:
             # The exit runs before there are any gradients, and the entry's backward pass after the activations.
@@ -253,6 +252,7 @@ class Pricer:
         replica_axes = self.parts.replica_axes(strategy)
         schedule = Schedule.of(strategy)
         places = tuple([schedule.layers_per_chunk(layers) * strategy.chunks for layers in self._depths])
+        block_parts = self.parts.block_parts(strategy)
         key = (
             *strategy.sizes.values(),
             strategy.zero,
@@ -260,9 +260,10 @@ class Pricer:
             routing_key(strategy),
             places,
             replica_axes,
+            block_parts,
         )
         if key not in self._states:
-            self._states[key] = StatePrice(self.graph, self.book, self._optimizer, strategy, replica_axes)
+            self._states[key] = StatePrice(self.graph, self.book, self._optimizer, strategy, replica_axes, block_parts)
         return self._states[key]
 
     def best_links(self, strategy: Strategy) -> timing.Links:

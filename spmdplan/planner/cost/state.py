@@ -19,9 +19,15 @@ from spmdplan.planner.cost.timing import Links, seconds_by_axis
 
 class StatePrice:
     def __init__(
-        self, graph: Graph, book: RuleBook, optimizer: OptimizerState, strategy: Strategy, replica_axes: Axes
+        self,
+        graph: Graph,
+        book: RuleBook,
+        optimizer: OptimizerState,
+        strategy: Strategy,
+        replica_axes: Axes,
+        block_parts: int,
     ) -> None:
-        self._strategy, self._replica_axes = strategy, replica_axes
+        self._strategy, self._replica_axes, self._block_parts = strategy, replica_axes, block_parts
         rules, gradient_dtype = book.weight_rules(strategy), graph.objective.gradient_dtype.name
         self.routes: dict[str, Route] = {
             path: route_of(place(graph, path, rules, book.pinned, strategy), strategy, replica_axes, gradient_dtype)
@@ -61,9 +67,13 @@ class StatePrice:
         each = ((self._prices[path], path in self._gathered_alone) for path in segment.weights)
         return sum(own.gathered_alone_bytes if is_alone else own.fetched_bytes for own, is_alone in each)
 
-    def expert_gradient_bytes(self, segment: Segment) -> int:
-        """Of one run of a segment, as they are made."""
-        return sum(self._prices[path].made_gradient_bytes for path in self._expert_paths.intersection(segment.weights))
+    def second_gradient_bytes(self, segment: Segment) -> int:
+        """Where a block runs on two halves, each makes its own gradient of the experts."""
+        paths = self._expert_paths.intersection(segment.weights) if self._parts_of(segment) > 1 else ()
+        return sum(self._prices[path].made_gradient_bytes for path in paths)
+
+    def _parts_of(self, segment: Segment) -> int:
+        return self._block_parts if segment.is_layer else 1
 
     def traffic(self, segment: Segment, gradients: Sequence[PartialGradient]) -> list[Collective]:
         """The collectives on weights and gradients for each run of a segment."""
@@ -71,7 +81,7 @@ class StatePrice:
             prices, user = self._prices, f"the {segment.name}"
             self._traffic[segment] = [
                 *(c for path in segment.weights for c in prices[path].gathers(When.USE, When.FIRST_USE, user=user)),
-                *(c for term in gradients for c in self._sums_by_the_compiler(term)),
+                *(c for term in gradients for c in self._sums_by_the_compiler(term, self._parts_of(segment))),
                 *(c for path in segment.gradients for c in prices[path].sums(When.USE)),
             ]
         return self._traffic[segment]
@@ -95,13 +105,16 @@ class StatePrice:
             self._seconds[key] = seconds_by_axis(links, traffic, combined=True)
         return self._seconds[key]
 
-    def _sums_by_the_compiler(self, term: PartialGradient) -> Iterator[Collective]:
-        """Over axes that have no replicas, each term of a gradient is summed where it is made, in its own dtype."""
+    def _sums_by_the_compiler(self, term: PartialGradient, parts: int) -> Iterator[Collective]:
+        """Over axes that have no replicas, each term of a gradient is summed where it is made, in its own dtype.
+
+        That holds for each of a block's `parts`, whose sums the compiler merges.
+        """
         route = self.routes[term.path]
         kept_split = set(added_axes(route.place.compute, route.place.stored))
         model_axes = tuple(axis for axis in term.axes if axis != ROW_PARTS and axis not in self._replica_axes)
         row_axes = route.unreplicated_axes if ROW_PARTS in term.axes else ()
         for axes in filter(None, (model_axes, row_axes)):
             kind = "reduce-scatter" if kept_split.issuperset(axes) else "all-reduce"
-            size = term.elements * term.itemsize
+            size = parts * term.elements * term.itemsize
             yield Collective(kind, axes, term.dtype, size, term.count, f"sums the gradient of {term.path}")
