@@ -94,7 +94,7 @@ class DeepSeekSizes(ExpertSizes):
         if each < self.group_best and groups > 1:
             raise InputError(
                 f"model.expert_groups = {groups} leaves one of the {self.experts} experts in each, and a group is "
-                "ranked by its best two; use fewer groups"
+                "ranked by its best two; use fewer, or expert_groups = 1 with groups_per_token = 1"
             )
         if chosen * each < self.experts_per_token:
             raise InputError(

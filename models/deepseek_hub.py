@@ -98,6 +98,7 @@ class DeepSeekOnHub(LlamaOnHub):
         "sliding_window": (),
         "moe_layer_freq": (1,),
         "use_mla": (True,),
+        "seq_aux": (True,),
     }
 
     @property

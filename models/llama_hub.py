@@ -67,6 +67,10 @@ class LlamaOnHub(HubFormat):
         self.require(config, **self.supported)
         return self.read(self.completed(config))
 
+    def key_for(self, theirs: str) -> str | None:
+        others = {"num_experts": "experts", "sliding_window": "window", "rope_scaling": "rope_factor"}
+        return ({name: ours for ours, name in self.keys.items()} | others).get(theirs)
+
     def completed(self, config: Mapping[str, Any]) -> dict[str, Any]:
         return {**self.defaults, **config}
 

@@ -34,6 +34,12 @@ class MistralSizes(WindowSizes):
     def layer_kinds(self) -> tuple[Kind, ...]:
         return tuple(Kind(self.window if own == "S" else None) for own in repeated(self.window_pattern, self.layers))
 
+    def idle_keys(self) -> dict[str, str]:
+        idle = (
+            {"window": f"window_pattern = {self.window_pattern!r} has no S"} if "S" not in self.window_pattern else {}
+        )
+        return super().idle_keys() | (idle if self.window else {"window_pattern": "window is not set"})
+
     def with_layer_kinds(self, kinds: Sequence[Kind]) -> Self:
         sizes = replace(self, layers=len(kinds))
         if sizes.layer_kinds == tuple(kinds):

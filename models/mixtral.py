@@ -37,6 +37,12 @@ class ExpertSizes(LlamaSizes):
             raise InputError(f"model.ffn is required, since layer {dense[0]} has no experts")
         return super().checked(seq_len)
 
+    def idle_keys(self) -> dict[str, str]:
+        has_dense = not all(kind.has_experts for kind in self.layer_kinds)
+        return super().idle_keys() | (
+            {} if has_dense else {"ffn": "no layer is dense; an expert's width is expert_ffn"}
+        )
+
     @property
     def balance_weight(self) -> float:
         """Of one layer's measure of balance, which is `experts_per_token` at best. The layers are averaged."""

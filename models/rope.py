@@ -43,6 +43,11 @@ class RotarySizes(nn.Sizes):
             raise InputError("model.rope_theta = 1 gives YaRN waves of only one length; use more, such as 10000")
         return sizes
 
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | (
+            {"rope_type": "rope_factor is 1"} if self.rope_factor == 1 and not self.rope_attention_factor else {}
+        )
+
     @property
     def rotary_dimension(self) -> tuple[str, int]:
         """The key that says how many values of a head turn, and that number."""

@@ -145,6 +145,7 @@ def job_of(
     pins, orders = (saved.pins, [saved.mesh_order]) if saved else (config.parallel, MESH_ORDERS)
     planned = make_plan(trace(objective, cluster, pins), cluster, pins, orders)
     report = replace(report_of(planned), model=model)
+    report = replace(report, notes=(*config.model.notes, *report.notes))
     if saved:
         saved.require_parameters(report)
         report = replace(report, notes=(*saved.placement_notes(report), *report.notes))

@@ -31,7 +31,7 @@ from spmdplan.storage.stored_run import StoredRun
 from spmdplan.training import evaluate as evaluation
 from spmdplan.training.feed import Feed, require_masking
 from spmdplan.training.sample import continued
-from spmdplan.training.trainer import Trainer, as_started
+from spmdplan.training.trainer import Trainer, earlier_commit
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None 
     with naming(config), hosts.watching():
         loaded = hosts.together(lambda: _trainable(config, overrides))
         if not fresh:
-            loaded = hosts.together(lambda: as_started(loaded))
+            loaded = hosts.together(lambda: _as_started(loaded, config, overrides))
         job = hosts.together(lambda: job_of(loaded, saved=None if plan is None else SavedPlan.read(plan)))
         if not job.plan.fits:
             _show(job.plan)
@@ -164,6 +164,11 @@ def _trainable(source: Source, overrides: Overrides) -> Config:
         raise InputError("train.steps is required")
     attached_devices(config.cluster)
     return config
+
+
+def _as_started(loaded: Config, source: Source, overrides: Overrides) -> Config:
+    commit = earlier_commit(loaded)
+    return load(source, {**(overrides or {}), "model.revision": commit}) if commit else loaded
 
 
 def _config_for_this_machine(stored: StoredRun, overrides: Overrides) -> Config:

@@ -1,6 +1,5 @@
 """Holds a layout's gradients against those of the plain loss on one device."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -110,7 +109,8 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
         inputs = carried, jax.device_get(batch), jax.random.key(1)
         points = _trial_points(jax.device_get(weights))
         # Rounding may break a near tie between two experts either way. Nearby it is gone, and a fault is not.
-        for point in itertools.islice(points, _MOST_TIES if layout.chooses_experts else 1):
+        for retries in range(_MOST_TIES if layout.chooses_experts else 1):  # noqa: B007
+            point = next(points)
             (true_loss, true_extras), true_gradients = plain(point, *inputs)
             loss, gradients, extras = program.gradients(point, *inputs)
             found, wanted = trained(gradients), trained(true_gradients)
@@ -134,6 +134,7 @@ def verify_program(objective: Objective, layout: Layout, program: Program, batch
         aux_errors=_comparable(_aux_errors(extras.aux, true_extras.aux)),
         near_zero=tuple(_near_zero(wanted)),
         points=point_count,
+        retries=retries,
         caveat=layout.caveat,
     )
     return Verification(report)

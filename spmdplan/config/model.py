@@ -36,6 +36,7 @@ class Model:
     pretrained: str | None = None  # the folder or hub name of its first weights
     config: str | None = None  # the file, folder or hub name that gave only its sizes
     base: Base | None = None  # the config.json of either
+    notes: tuple[str, ...] = ()  # on the keys that were given and have no effect
 
     @property
     def revision(self) -> str | None:
@@ -89,11 +90,24 @@ def _sized(
     build = _load(family)
     schema = _schema(build.sizes_type)
     given = {key: value for key, value in given.items() if key in schema.model_fields or key not in carried}
+    for key in given:
+        if key not in schema.model_fields and (advice := _advice(str(key), family, schema.model_fields)):
+            raise InputError(f"model.{key} is not a key of model.family = {family!r}; {advice}")
     values = dict(read_table("model", schema, {**inherited, **given}))
-    overridden = tuple(
-        key for key in given if inherited and values[key] != inherited.get(key, schema.model_fields[key].default)
-    )
-    return Model(family, None, build, build.sizes_type(**values).checked(seq_len), overridden)
+    changed = tuple(key for key in given if values[key] != inherited.get(key, schema.model_fields[key].default))
+    sizes = build.sizes_type(**values).checked(seq_len)
+    notes = tuple(f"model.{key} has no effect, since {why}" for key, why in sizes.idle_keys().items() if key in changed)
+    return Model(family, None, build, sizes, changed if inherited else (), notes=notes)
+
+
+def _advice(key: str, family: str, known: Collection[str]) -> str | None:
+    """For a key that is Hugging Face's, or another family's."""
+    hubs = (hub for name in (family, *_families()) if (hub := _load(name).hub))
+    ours = next(filter(None, (hub.key_for(key) for hub in hubs)), key)
+    if ours in known:
+        return f"did you mean model.{ours}?"
+    owners = [name for name in _families() if ours in _schema(_load(name).sizes_type).model_fields]
+    return f"model.{ours} is only for {', '.join(owners)}" if owners else None
 
 
 class _Named(Table):
@@ -111,10 +125,13 @@ def _from_hub(
         raise InputError(f"model.{extra[0]} cannot stand beside model.pretrained, which gives the sizes; remove it")
     try:
         base = pretrained_base(source, named.revision) if named.pretrained else config_base(source, named.revision, run)
-        owner = _owner(base.settings, [family] if family else _families())
+        settings = base.settings
+        if named.config and isinstance(settings.get("text_config"), dict):  # of a model that takes pictures too
+            settings = settings["text_config"]
+        owner = _owner(settings, [family] if family else _families())
         hub = _load(owner).hub
         hub.check_auto_map(base.settings)
-        model = _sized(owner, hub.sizes(base.settings), given, seq_len, carried)
+        model = _sized(owner, hub.sizes(settings), given, seq_len, carried)
     except InputError as error:
         raise InputError(f"model.{key} = {source!r}: {error}") from None
     overridden = () if named.pretrained else model.overridden
@@ -148,7 +165,9 @@ def _family_of(preset: str, family: str | None) -> str:
     families = dict.fromkeys([*_families(), family] if family else _families())
     owners = {name: own for own in families for name in _load(own).presets}
     if preset not in owners:
-        raise InputError(f"model.preset = {preset!r} is not known; {suggest(preset, owners)}")
+        longer = [name for name in owners if name.startswith(f"{preset}-")]
+        advice = f"did you mean {longer[0]}?" if len(longer) == 1 else suggest(preset, owners)
+        raise InputError(f"model.preset = {preset!r} is not known (model.config takes any other model); {advice}")
     if family is not None and preset not in _load(family).presets:
         raise InputError(f"model.preset = {preset!r} is of model.family = {owners[preset]!r}, not {family!r}")
     return family or owners[preset]

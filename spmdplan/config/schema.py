@@ -190,6 +190,15 @@ TABLES: dict[str, type[Table]] = {
     "parallel": Pins,
 }
 
+# Other trainers keep these in other tables, under many names.
+_BY_WORD = {
+    "expert_parallel": "parallel.ep",
+    "expert_model_parallel": "parallel.ep",
+    "balance": "model.balance_loss",
+    "aux_loss": "model.balance_loss",
+    "capacity_factor": "model.capacity_factor",
+}
+
 T = TypeVar("T", bound=BaseModel)
 
 
@@ -217,6 +226,8 @@ def unknown_key(key: str, table: str, known: Iterable[str]) -> str:
     """A key of another table is more likely misplaced than misspelt."""
     homes = [name for name, schema in TABLES.items() if key in schema.model_fields]
     advice = f"did you mean {homes[0]}.{key}?" if homes else suggest(key, known, f"{table}." if table else "")
+    if table not in ("", "model") and (meant := next((ours for word, ours in _BY_WORD.items() if word in key), None)):
+        advice = f"did you mean {meant}?"
     return f"{table}.{key} is not a key; {advice}" if table else f"{key} is not a table; {advice}"
 
 

@@ -1,53 +1,77 @@
-"""What the planner needs to know of a model's experts."""
+"""A model's experts: how many there are, how many are idle for each token, and whether an axis may share them out.
+
+Under `ep` the model is called with only a device's own experts. So outside the fused operation nothing may mix the
+experts, and the program must not depend on how many it is given.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from spmdplan.graph.flatten import without_barriers
+from spmdplan.graph.independence import Coupling
 from spmdplan.graph.ops import Op, Segment
-from spmdplan.layout.axes import EXPERTS
-
-# These do the same to a device's own experts as to all of them, and do not hold their number.
-_BY_ENTRY = ("convert_element_type", "copy", "copy_p", "name", "stop_gradient", "add_any")
+from spmdplan.graph.outline import check_alike
+from spmdplan.layout.axes import BATCH, EXPERTS
 
 
 class ExpertUse(NamedTuple):
     counts: tuple[int, ...]  # of the experts, in each call of the fused operation; none if the model has no such call
-    refusal: str | None  # why no axis may share them out
+    paths: frozenset[str]  # the parameters that have an entry for each expert
     idle_parameters: int  # those of the experts that a token does not choose
-
-    @property
-    def most_devices(self) -> int:
-        """Beyond this many, some devices would have no expert in any layer."""
-        return 1 if self.refusal else max(self.counts)
 
 
 def expert_use(segments: Sequence[Segment], runs: Sequence[int]) -> ExpertUse:
     """`runs` says how many layers each segment stands for."""
-    calls = [(op, count) for segment, count in zip(segments, runs) for op in segment.forward if _shares_out(op)]
-    if not calls:
-        return ExpertUse((), "the model has no spmdplan.nn.Experts", 0)
-    others = (op for segment in segments for op in segment.ops if not _shares_out(op) and _touches_experts(op))
-    refusal = None
-    if other := next((op for op in others if op.primitive not in _BY_ENTRY), None):
-        refusal = f"the model's {other.primitive} needs all the experts' weights, outside spmdplan.nn.Experts"
-    counts, idle = [], 0
-    for op, count in calls:
-        assert op.kernel and op.kernel.shares_out
-        letter, chosen = op.kernel.shares_out
-        counts.append(op.sizes[letter])
-        idle += count * op.count * sum(_sizes_of_one(op, letter)) * (op.sizes[letter] - op.sizes[chosen])
-    return ExpertUse(tuple(counts), refusal, idle)
+    counts, idle = list[int](), dict[str, int]()
+    for segment, layers in zip(segments, runs):
+        calls = sorted(filter(None, map(_experts_and_choices, segment.forward)))
+        counts += [count for count, _ in calls]
+        chosen = dict(calls)  # the most, for each number of experts
+        for path, weight in segment.weights.items():
+            if EXPERTS in weight.names:
+                count = weight.shape[weight.names.index(EXPERTS)]
+                idle[path] = layers * math.prod(weight.shape) // count * (count - chosen.get(count, count))
+    return ExpertUse(tuple(counts), frozenset(idle if counts else ()), sum(idle.values()))
 
 
-def _shares_out(op: Op) -> bool:
-    return bool(op.kernel and op.kernel.shares_out)
+def _experts_and_choices(op: Op) -> tuple[int, int] | None:
+    letters = op.kernel and op.kernel.shares_out
+    return (op.sizes[letters[0]], op.sizes[letters[1]]) if letters else None
 
 
-def _touches_experts(op: Op) -> bool:
-    return any(EXPERTS in tensor.names for tensor in op.inputs + op.outputs)
+def why_not_shared_out(
+    segments: Sequence[Segment], paths: Collection[str], with_one_expert: Callable[[Segment], Segment]
+) -> str | None:
+    """`with_one_expert` traces a segment again, with a single expert in each of those parameters."""
+    for segment in segments:
+        if mixing := next(filter(_mixes_experts, without_barriers(segment.ops)), None):
+            return f"the model's {mixing.primitive} needs all the experts' weights, outside spmdplan.nn.Experts"
+        if not segment.weights.keys().isdisjoint(paths) and not _is_alike(segment, with_one_expert):
+            return "the model depends on the shape of the experts' weights, where it could use the layer's `count`"
+    return None
 
 
-def _sizes_of_one(op: Op, letter: str) -> Iterator[int]:
-    """Of each matrix of one expert."""
-    return (math.prod(t.shape) // op.sizes[letter] for t, labels in zip(op.inputs, op.labels) if letter in labels)
+def _mixes_experts(op: Op) -> bool:
+    labels = [label for label, name in op.names.items() if name == EXPERTS]
+    if _experts_and_choices(op) or not any(EXPERTS in tensor.names for tensor in op.inputs + op.outputs):
+        return False
+    is_apart = len(labels) == 1 and labels[0] not in op.positional and EXPERTS not in op.unsplittable()
+    is_kept = all(EXPERTS in tensor.names and BATCH not in tensor.names for tensor in op.outputs)
+    return not (is_apart and is_kept and op.kind in ("view", "map", "move"))
+
+
+def _is_alike(whole: Segment, with_one_expert: Callable[[Segment], Segment]) -> bool:
+    try:
+        piece = with_one_expert(whole)
+    except Exception:  # whatever the user's model raises
+        return False
+    for mine, theirs in zip(whole.ops, piece.ops):  # The number of experts is the one difference that is allowed.
+        for tensor, own in zip(mine.inputs + mine.outputs, theirs.inputs + theirs.outputs):
+            if EXPERTS in tensor.names:
+                own.shape = tensor.shape
+    try:
+        check_alike(whole, piece, {})
+    except Coupling:
+        return False
+    return True

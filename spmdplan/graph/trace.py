@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from spmdplan.errors import InputError
 from spmdplan.graph.complete import Classes
 from spmdplan.graph.cuts import Cuts
-from spmdplan.graph.experts import ExpertUse, expert_use
+from spmdplan.graph.experts import ExpertUse, expert_use, why_not_shared_out
 from spmdplan.graph.flatten import downstream, needed, tensor_of
 from spmdplan.graph.ops import Op, Segment, Tensor
 from spmdplan.graph.optimizer import treats_layers_alike
@@ -50,6 +50,7 @@ class Graph:
 
         self._keys = jax.eval_shape(self._keys_of_parts, abstract_key(), objective.carried)
         self._blocks: dict[tuple[int, int], BlockFunction] = {}  # by stack and place in its pattern
+        self._traced_from: dict[Segment, tuple[Callable[..., Results], Arguments]] = {}
         self._layers: dict[Remat, list[Segment]] = {}
         self.entry: Segment | None = None
         self.stream: list[Tensor] = []  # its leaves; a model with no stack has none
@@ -88,10 +89,22 @@ class Graph:
         return expert_use(self.segments, [depths.get(segment, 1) for segment in self.segments])
 
     @cached_property
-    def expert_paths(self) -> frozenset[str]:
-        """The parameters that `ep` shares out."""
-        named = (path for path, tensor in self.parameters.items() if EXPERTS in tensor.names)
-        return frozenset(named if self.experts.counts else ())
+    def ep_refusal(self) -> str | None:
+        """Why no axis may share out the model's experts."""
+        if not self.experts.counts:
+            return "the model has none (in your own, they are spmdplan.nn.Experts)"
+        return why_not_shared_out(self.segments, self.experts.paths, self._with_one_expert)
+
+    def _with_one_expert(self, segment: Segment) -> Segment:
+        part, arguments = self._traced_from[segment]
+        weights = dict(arguments.weights)
+        for path in self.experts.paths.intersection(weights):
+            names, x = self.parameters[path].names, weights[path]
+            shape = [1 if name == EXPERTS else size for name, size in zip(names[-x.ndim :], x.shape)]
+            weights[path] = jax.ShapeDtypeStruct(shape, x.dtype)
+        return trace_segment(segment.name, part, arguments._replace(weights=weights), self.chip, self.objective.frozen)[
+            0
+        ]
 
     def usable(self, axes: Axes) -> Axes:
         """For a message, which names no axis for experts unless the model has some."""
@@ -253,7 +266,7 @@ class Graph:
 
     def _trace_layers(self, remat: Remat) -> list[Segment]:
         def trace(stack: HeldStack, keys: Any, name: str) -> Segment:
-            positions = itertools.count()
+            positions = itertools.cycle(range(max(stack.blocks, 1)))
 
             def rematerialized(block: BlockFunction) -> BlockFunction:
                 """Given the same function under each policy, JAX traces and differentiates it only once."""
@@ -284,6 +297,7 @@ class Graph:
     def _trace(self, name: str, part: Callable[..., Results], weights: Any, keys: Any) -> tuple[Segment, Any]:
         arguments = Arguments(weights, self._stream_shapes, self.objective.batch, keys)
         segment, handed = trace_segment(name, part, arguments, self.chip, self.objective.frozen)
+        self._traced_from[segment] = part, arguments
         if not segment.is_layer and (used := [path for path in segment.weights if path in self.objective.stacked]):
             raise InputError(
                 "stages.embed and stages.head must not use the stack that stages.layers picks, "

@@ -67,9 +67,14 @@ class Experts(nnx.Module):
         capacity_factor: float | None = None,
         std: float = 0.02,
     ) -> None:
+        if not isinstance(scope, Scope):
+            raise InputError(f"nn.Experts takes an nn.Scope(key) first, not a {type(scope).__name__}")
+        if not callable(activation):
+            raise InputError(f"nn.Experts: activation = {activation!r} must be a function, such as jax.nn.gelu")
         self._choice = Choice(per_token, groups, groups if groups_per_token is None else groups_per_token, group_best)
         _check(experts, self._choice, scores, capacity_factor)
         self._tally, self._mixture = Tally(experts, capacity_factor), Mixture(experts, activation, capacity_factor)
+        self.count = experts  # which a matrix's shape does not tell under ep, where a device is given only its own
         self._weighing = scores, normalize, float(scale)
 
         self.router = scope.normal("router", std, embed=hidden, router=experts)
@@ -144,4 +149,5 @@ def _check(experts: int, choice: Choice, scores: str, capacity_factor: float | N
     }
     for name, most in limits.items():
         if not 1 <= getattr(choice, name) <= most:
-            raise InputError(f"nn.Experts: {name} = {getattr(choice, name)} is out of range; use 1 to {most}")
+            groups = f", with {choice.groups} groups of {in_group}" if choice.groups > 1 else ""
+            raise InputError(f"nn.Experts: {name} = {getattr(choice, name)} is out of range{groups}; use 1 to {most}")

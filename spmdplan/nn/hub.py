@@ -103,6 +103,10 @@ class HubFormat(ABC):
     @abstractmethod
     def tensors(self, sizes: Any) -> list[HubTensor]: ...
 
+    def key_for(self, theirs: str) -> str | None:
+        """The key of `[model]` for one of config.json, for a user who has written the one in place of the other."""
+        return None
+
     def model_type_of(self, sizes: Any) -> str:
         return self.model_type
 

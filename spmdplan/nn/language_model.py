@@ -50,6 +50,10 @@ class Sizes:
             raise InputError(f"model.dropout = {self.dropout} drops everything; use a share below 1, such as 0.1")
         return self
 
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that change nothing beside the others, each with the reason. A plan names any that was given."""
+        return {}
+
     def require_divisor(self, key: str, of: str) -> None:
         part, whole = getattr(self, key), getattr(self, of)
         if part is not None and whole % part:

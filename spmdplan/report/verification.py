@@ -23,6 +23,10 @@ def verification_text(result: VerificationReport) -> str:
 
     if result.points > 1:
         lines.append(f"Summed over {result.points} nearby weights, to tell rounding from a fault.")
+    if result.retries:
+        lines.append(
+            f"This is try {result.retries + 1}, at nearby weights, since rounding may change a token's experts."
+        )
     if result.caveat:
         lines.append(f"Note: {result.caveat}")
     verdict = "ok" if result.ok else "FAILED"

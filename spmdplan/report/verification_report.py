@@ -22,6 +22,7 @@ class VerificationReport:
     aux_errors: Mapping[str, float]
     near_zero: tuple[str, ...]  # the parameters whose true gradient is about zero
     points: int  # at how many nearby weights the gradients were added up
+    retries: int  # at how many weights before those they differed, as a near tie between two experts makes them
     caveat: str | None
     shrunk: tuple[str, ...] = ()  # a line for each setting that was made smaller
 
@@ -47,6 +48,7 @@ class VerificationReport:
             "gradient_errors": {path: _finite_or_none(error) for path, error in self.gradient_errors.items()},
             "near_zero": list(self.near_zero),
             "points": self.points,
+            "retries": self.retries,
             "state_errors": {path: _finite_or_none(error) for path, error in self.state_errors.items()},
             "aux_errors": {path: _finite_or_none(error) for path, error in self.aux_errors.items()},
         }

@@ -116,7 +116,8 @@ class Step:
         if objective.block_state:
             stacks = self._state_layout.in_model_order({path: masters[path] for path in objective.stacked})
             updated = updated | objective.new_block_state(stacks, totals.block_aux)
-        return SideResults(all_aux(exit_aux, totals.block_aux), updated)
+        block_aux = jax.tree.map(lambda x: self._mode.pin(x, ()), totals.block_aux)  # so that every host can read it
+        return SideResults(all_aux(exit_aux, block_aux), updated)
 
     def _optimize(
         self, masters: Weights, moments: Any, result: Pass, pass_at: Callable[[Weights], Pass]

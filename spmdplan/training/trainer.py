@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -33,13 +32,13 @@ from spmdplan.training.saver import Saver
 from spmdplan.training.signals import stop_requests
 
 
-def as_started(config: Config) -> Config:
-    """With no `model.revision`, a fine-tuning resumes from the commit that it began with, though the head has moved."""
+def earlier_commit(config: Config) -> str | None:
+    """The commit that a fine-tuning with no `model.revision` began with, if the head has moved since."""
     base = config.model.base
     if base and base.commit and not base.revision and (about := _begun_from_same_source(config)):
-        model = replace(config.model, base=replace(base, commit=about["pretrained"].get("commit")))
-        return replace(config, model=model)
-    return config
+        commit = about["pretrained"].get("commit")
+        return None if commit == base.commit else commit
+    return None
 
 
 def _begun_from_same_source(config: Config) -> Mapping[str, Any] | None:

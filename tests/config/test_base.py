@@ -141,7 +141,11 @@ def test_a_run_outlives_its_config_and_a_fine_tuning_keeps_to_its_commit(hub):
     tuning = tables({"pretrained": "org/model", "revision": "v1"}, data={"path": "a.txt"}, train={"steps": 1})
     run = spmdplan.train(tuning)
     assert tomllib.loads((run.out / "resolved-config.toml").read_text())["model"]["revision"] == FIRST
+    head = Path("snapshots", SECOND, "config.json")
+    settings = head.read_text()
+    head.write_text(json.dumps(json.loads(settings) | {"rms_norm_eps": 0.1}))
     assert spmdplan.train(tuning, {"model.revision": None}).plan.to_dict()["model"]["revision"] == FIRST
+    head.write_text(settings)
     shutil.copy("tokenizer.json", f"snapshots/{SECOND}")
     with pytest.raises(spmdplan.InputError, match=r"model\.pretrained does not hold what the run"):
         spmdplan.train(tuning, {"model.revision": SECOND})

@@ -87,7 +87,12 @@ def test_the_bias_moves_against_the_load_keeps_its_mean_and_ignores_rounding():
     ("make", "message"),
     [
         (lambda: layer(13), "per_token = 13 is out of range; use 1 to 12"),
-        (lambda: layer(4, groups=4, groups_per_token=1), "per_token = 4 is out of range; use 1 to 3"),
+        (
+            lambda: layer(4, groups=4, groups_per_token=1),
+            "per_token = 4 is out of range, with 4 groups of 3; use 1 to 3",
+        ),
+        (lambda: layer(activation="gelu"), "must be a function, such as jax.nn.gelu"),
+        (lambda: nn.Experts(nnx.Rngs(0), 8, 5, 4, 1), r"takes an nn\.Scope\(key\) first, not a Rngs"),
         (lambda: layer(groups=5), "groups = 5 does not divide the 12 experts"),
         (lambda: layer(scores="tanh"), 'use "softmax" or "sigmoid"'),
         (lambda: layer(capacity_factor=0), "capacity_factor = 0 must be above 0"),

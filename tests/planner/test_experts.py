@@ -54,7 +54,7 @@ def test_ep_is_searched_and_wins_where_the_weights_would_cross_a_slow_network():
 def test_a_dense_model_has_only_active_parameters_and_refuses_ep():
     plan = spmdplan.plan(config(cluster={"devices": 2})).to_dict()
     assert (plan["active_parameters"], plan["layout"]["ep"]) == (plan["parameters"], 1)
-    with pytest.raises(InputError, match=r"parallel\.ep = 2 .* no spmdplan\.nn\.Experts; use 1"):
+    with pytest.raises(InputError, match=r"parallel\.ep = 2 .* the model has none .*; use 1"):
         spmdplan.plan(config(cluster={"devices": 2}, parallel={"ep": 2}))
 
 

@@ -124,11 +124,11 @@ def test_one_device_may_get_every_token_while_the_unused_rows_hold_nan(kernel, e
     check(SKEWED, ep=ep)
 
 
-@pytest.mark.parametrize("pins", [{"fsdp": 2}, pytest.param({"tp": 3, "sequence_parallel": True}, marks=slow)], ids=str)
-def test_where_collectives_are_ordered_a_block_runs_on_two_halves_with_the_same_result(pins):
+@cases((SKEWED, {"fsdp": 2}), (RICH, {"tp": 2, "sequence_parallel": True}, slow))
+def test_where_collectives_are_ordered_a_block_runs_on_two_halves_with_the_same_result(tiny, pins):
     pins = pins | {"ep": 2, "device": hardware_file(orders_collectives=True)}
-    assert SKEWED.job(RECORDER, **pins).plan._layout.block_parts == 2
-    check(SKEWED, **pins)
+    assert tiny.job(RECORDER, **pins).plan._layout.block_parts == 2
+    check(tiny, **pins)
 
 
 @slow
@@ -169,7 +169,8 @@ def test_verify_passes_a_tie_that_rounding_breaks_otherwise_and_fails_a_wrong_ch
 
     for nudge, ok in ((1e-6, True), (0.5, False)):
         monkeypatch.setattr(Choice, "sharded", lambda self, mode, x, by=nudge: self.reference(x.at[..., 1].add(by)))
-        assert Tied(options=(), layers=1).job(optax.sgd(0.1)).verify().ok == ok
+        result = Tied(options=(), layers=1).job(optax.sgd(0.1)).verify().to_dict()
+        assert (result["ok"], result["retries"] > 0) == (ok, True)
 
 
 def test_an_idle_stage_routes_nothing(monkeypatch):

@@ -53,6 +53,17 @@ def test_two_processes_match_one_and_one_resumes_what_they_saved(pins, pair):
 
 
 @pytest.mark.slow
+def test_two_processes_train_experts_with_a_bias_in_a_pipeline_as_one_does(pair):
+    model = {"family": "deepseek", "experts": 6, "experts_per_token": 2, "expert_ffn": 12, "dense_layers": 0}
+    tables = {"model": TABLES["model"] | model}
+    for process in pair(SHARED | tables | {"parallel": PLAIN | {"pp": 2, "ep": 2, "microbatches": 2}}):
+        ended(process, 0)
+    alone = spmdplan.train(TABLES | tables, {"train.out": "alone"})
+    for key in ("loss", "balance_loss", "expert_load"):
+        assert curve(lines_of("out"), key) == pytest.approx(curve(alone, key), abs=1e-5)
+
+
+@pytest.mark.slow
 def test_sigterm_to_one_stops_all_at_the_same_step_and_they_resume(pair):
     steps = 0
     for _ in range(2):

@@ -73,3 +73,51 @@ def test_a_loss_that_reads_the_experts_weights_itself_is_refused_ep_with_the_rea
     plan = job_of(penalty=0.01, cluster=cluster).plan.to_dict()
     assert {own["layout"]["ep"] for own in (plan, *plan["alternatives"])} == {1}
     assert any(note.startswith("ep is not tried") for note in plan["notes"])
+
+
+def stacked_job(block, **pins):
+    def init(key):
+        return {"layers": nn.Experts(nn.Scope(key).stack("layers", 2), 16, 12, 6, 2, std=0.3), "scale": jnp.ones(16)}
+
+    stages = spmdplan.Stages(
+        layers=lambda model: model["layers"],
+        embed=lambda model, batch, keys: batch["x"] * model["scale"],
+        block=lambda layer, x, batch, keys: block(layer, x),
+        head=lambda model, x, batch: jnp.square(x - batch["y"]).mean(),
+    )
+    return spmdplan.parallelize(init, stages.loss, optax.sgd(0.1), BATCH, stages=stages, **pinned(**pins))
+
+
+def test_a_model_that_reads_the_number_of_experts_off_a_matrix_is_refused_ep_and_may_use_the_count():
+    with pytest.raises(InputError, match="depends on the shape of the experts' weights"):
+        stacked_job(lambda layer, x: x + layer(x)[0] / layer.gate.shape[0], ep=2)
+    assert stacked_job(lambda layer, x: x + layer(x)[0] / layer.count, ep=2).plan.fits
+
+
+@pytest.mark.slow
+def test_weights_that_are_changed_expert_by_expert_and_used_twice_take_ep():
+    def block(layer, x):
+        layer = jax.tree.map(jnp.tanh, layer)
+        return x + layer(x + layer(x)[0])[0]
+
+    job = stacked_job(block, ep=4)
+    plan = job.plan.to_dict()
+    assert plan["parameters"] - plan["active_parameters"] == 2 * 4 * 3 * 16 * 12
+    assert job.verify().ok
+
+
+@pytest.mark.slow
+def test_a_scan_over_experts_whose_loads_then_move_the_bias_takes_ep():
+    def init(key):
+        return nn.Experts(nn.Scope(key).stack("layers", 3), 16, 12, 6, 2, std=0.3, bias=True)
+
+    def loss(layers, batch, key):
+        def block(x, layer):
+            y, routing = layer(x)
+            return x + y, routing.load
+
+        x, loads = jax.lax.scan(block, batch["x"], layers)
+        layers.rebalance(loads)
+        return jnp.square(x - batch["y"]).mean()
+
+    assert spmdplan.parallelize(init, loss, optax.sgd(0.1), BATCH, **pinned(ep=4)).verify().ok

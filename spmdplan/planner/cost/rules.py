@@ -120,7 +120,7 @@ class RuleBook:
         That sends less than splitting each expert would, and leaves its matmuls wide.
         """
         experts = self._graph.experts
-        if experts.refusal or not strategy.sequence_parallel or strategy.tp == 1:
+        if not strategy.sequence_parallel or strategy.tp == 1 or self._graph.ep_refusal:
             return False
         is_pinned = EXPERTS in self.pinned or any("tp" in self.pinned.get(name, ()) for name in self._partners[EXPERTS])
         return not is_pinned and all(count % (strategy.ep * strategy.tp) == 0 for count in experts.counts)

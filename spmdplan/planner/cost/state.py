@@ -36,8 +36,8 @@ class StatePrice:
         self._prices = {path: RoutePrice(path, route, strategy) for path, route in self.routes.items()}
         self._traffic: dict[Segment, list[Collective]] = {}
         self._seconds: dict[tuple[Segment | None, Axes], dict[str, float]] = {}
-        self._expert_paths = graph.expert_paths
-        self._gathered_alone = graph.expert_paths if graph.chip.platform == "gpu" else ()
+        self._expert_paths = graph.experts.paths
+        self._gathered_alone = graph.experts.paths if graph.chip.platform == "gpu" else ()
         self._moment_bytes = optimizer.bytes_per_element
         self.memory_bytes = self.bytes_of(self._prices)
         self.memory_bytes["parameters"] += graph.carried_bytes

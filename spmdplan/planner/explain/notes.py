@@ -157,15 +157,14 @@ def _limits(pricer: Pricer, layout: Layout) -> Iterator[str]:
 
 
 def _experts(pricer: Pricer) -> Iterator[str]:
-    experts = pricer.graph.experts
-    if not experts.counts:
+    if not pricer.graph.experts.counts:
         return
     yield (
         f"the time assumes a balanced router, under which no expert gets over {SEAT_ROOM:g} times an even share of "
         "the tokens; more than that takes longer, but needs no more memory"
     )
-    if experts.refusal:
-        yield f"ep is not tried: {experts.refusal}"
+    if pricer.cluster.devices > 1 and (refusal := pricer.graph.ep_refusal):
+        yield f"ep is not tried: {refusal}"
 
 
 def _untrained(pricer: Pricer) -> Iterator[str]:

@@ -202,7 +202,7 @@ class Bounds:
             terms = [term for term in self._pricer.segment(layer, Strategy()).gradients if ROW_PARTS in term.axes]
             shapes = {term.path: layer.weights[term.path].shape for term in terms}
             sizes = {path: math.prod(shape) for path, shape in shapes.items() if not is_tiny(shape)}
-            of_experts = sum(size for path, size in sizes.items() if path in self._graph.expert_paths)
+            of_experts = sum(size for path, size in sizes.items() if path in self._graph.experts.paths)
             elements.append((sum(sizes.values()) - of_experts, of_experts))
             dtypes += [term.dtype for term in terms]
         return elements, min(dtypes, key=itemsize_of)
@@ -217,7 +217,7 @@ class Bounds:
     def _weights(self) -> list[_Weights]:
         """Those outside the experts, and then those in any."""
         graph, whole = self._graph, self._pricer.whole_state_bytes
-        experts = self._pricer.state(Strategy()).bytes_of(graph.expert_paths)
+        experts = self._pricer.state(Strategy()).bytes_of(graph.experts.paths)
         others = {kind: size - experts[kind] for kind, size in whole.items()}
         # A weight that ZeRO cannot split has no copy. It takes more than one that has, unless its master is narrow.
         are_wide = all(graph.parameters[path].itemsize >= SUM_BYTES for path in graph.objective.trained)
@@ -226,7 +226,7 @@ class Bounds:
             copied = own["gradients"] // SUM_BYTES if are_wide else 0
             return _Weights(own["parameters"] + own["optimizer"], own["gradients"], copied, axes)
 
-        return [weights(others, ()), weights(experts, EXPERT_AXES)] if graph.expert_paths else [weights(others, ())]
+        return [weights(others, ()), weights(experts, EXPERT_AXES)] if graph.experts.paths else [weights(others, ())]
 
     def _state_floors(self, shape: Strategy) -> Iterator[_StateFloor]:
         pricer, (elements, dtype) = self._pricer, self._layer_gradients

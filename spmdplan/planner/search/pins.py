@@ -85,8 +85,8 @@ def _check_model(graph: Graph, pins: Pins) -> None:
             "parallel.sequence_parallel needs layers that repeat and hand a sequence of tokens on, "
             "or activations that spmdplan.nn.named gives a `length`"
         )
-    if (pins.ep or 1) > 1 and graph.experts.refusal:
-        raise InputError(f"parallel.ep = {pins.ep} shares out experts, and {graph.experts.refusal}; use 1")
+    if (pins.ep or 1) > 1 and graph.ep_refusal:
+        raise InputError(f"parallel.ep = {pins.ep} shares out experts, and {graph.ep_refusal}; use 1")
     if pins.cp and pins.cp > 1:
         if reason := graph.cuts.refusal(LENGTH, pins.cp):
             raise InputError(f"parallel.cp = {pins.cp} cannot split this model's rows: {reason}")

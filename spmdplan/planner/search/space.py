@@ -156,7 +156,9 @@ class Space:
             return all(length % size == 0 for length in self._lengths) and not self._graph.cuts.refusal(LENGTH, size)
         if size > 1 and axis in axes_that_split(LAYERS):
             return size <= max(self._depths, default=0) and not self._graph.layers_draw_with_rbg
-        return size == 1 or axis not in EXPERT_AXES or size <= self._graph.experts.most_devices
+        if size > 1 and axis in EXPERT_AXES:
+            return not self._graph.ep_refusal and size <= max(self._graph.experts.counts)
+        return True
 
     def _chunk_counts(self, pp: int) -> list[int]:
         if pp == 1 or not self._graph.may_interleave:
