@@ -130,6 +130,7 @@ def convert(path: PathLike, *, devices: int | None = None) -> str:
     return paddle.convert(Path(path).expanduser(), devices)
 
 
+@without_garbage_collection()
 def job_of(
     config: Config, precision: str | None = None, saved: SavedPlan | None = None, cluster: Cluster | None = None
 ) -> Job:

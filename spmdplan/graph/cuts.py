@@ -29,12 +29,12 @@ class Cuts:
         self,
         objective: Objective,
         segments: Sequence[Segment],
-        trace: Callable[[tuple[tuple[str, int], ...]], Sequence[Segment] | None],
+        trace: Callable[[tuple[tuple[str, int], ...], bool], Sequence[Segment] | None],
         may_redraw: bool = False,
     ) -> None:
         self._objective, self._segments, self._trace, self._may_redraw = objective, segments, trace, may_redraw
         self._limits: dict[str, Limit | None] = {}
-        self._differences: dict[tuple[tuple[str, int], ...], str | None] = {}
+        self._differences: dict[tuple[object, bool], str | None] = {}
 
     def limit(self, name: str) -> Limit | None:
         """None if no cut of that dimension has failed so far."""
@@ -49,14 +49,14 @@ class Cuts:
         limit = self.limit(name) if parts > 1 else None
         return limit.reason if limit and parts > limit.most_parts else None
 
-    def try_cut(self, rows: int, length: int) -> bool:
+    def try_cut(self, rows: int, length: int, with_layers: bool = True) -> bool:
         """Traces one part of a batch that is cut so many ways, and says whether it is like the whole.
 
         If it is not, that cut is refused from now on. A cut of the rows that is refused already must have been pinned,
-        so it is let through.
+        so it is let through. Without `with_layers`, the part is one on which only the entry and the exit run.
         """
         rows = 1 if self.refusal(BATCH, rows) else rows
-        if not (reason := self._difference({BATCH: rows, LENGTH: length})):
+        if not (reason := self._difference({BATCH: rows, LENGTH: length}, with_layers)):
             return True
         if own := self._difference({LENGTH: length}):
             self._refuse(LENGTH, length, own)
@@ -96,17 +96,18 @@ class Cuts:
         sizes = (size for t in self._segments[-1].batch for own, size in zip(t.names, t.shape) if own == name)
         return divisors(math.gcd(*sizes))[:2][-1]
 
-    def _difference(self, parts: Parts) -> str | None:
-        key = tuple((name, count) for name, count in parts.items() if count > 1)
-        if key and key not in self._differences:
-            self._differences[key] = self._compare(dict(key))
-        return self._differences.get(key)
+    def _difference(self, parts: Parts, with_layers: bool = True) -> str | None:
+        cut = tuple((name, count) for name, count in parts.items() if count > 1)
+        if cut and (cut, with_layers) not in self._differences:
+            self._differences[cut, with_layers] = self._compare(dict(cut), with_layers)
+        return self._differences.get((cut, with_layers))
 
-    def _compare(self, parts: Parts) -> str | None:
-        if (segments := self._trace(tuple(parts.items()))) is None:
+    def _compare(self, parts: Parts, with_layers: bool) -> str | None:
+        if (segments := self._trace(tuple(parts.items()), with_layers)) is None:
             return f"the model does not take another size of {' and '.join(parts)}"
         try:
-            for whole, part in zip(self._segments, segments, strict=True):
+            wholes = [segment for segment in self._segments if with_layers or not segment.is_layer]
+            for whole, part in zip(wholes, segments, strict=True):
                 check_alike(whole, part, parts)
         except Coupling as reason:
             return str(reason)

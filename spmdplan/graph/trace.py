@@ -36,7 +36,7 @@ from spmdplan.passes.jaxprs import dtypes_in, is_rbg
 class Graph:
     """The whole batch's program. One layer of each stack is traced for each remat policy, so depth is free."""
 
-    def __init__(self, objective: Objective, chip: Chip, remat: Remat = "none") -> None:
+    def __init__(self, objective: Objective, chip: Chip, remat: Remat = "none", with_layers: bool = True) -> None:
         self.objective, self.chip, self._first_remat = objective, chip, remat
         self._classes = Classes()
         self.parameters = {path: tensor_of(shape) for path, shape in objective.shapes.items()}
@@ -57,7 +57,7 @@ class Graph:
         self._stream_shapes: Any = None
         if objective.stacks:
             self.entry = self._add(self._trace_entry())
-        layers = self._layers[remat] = self._trace_layers(remat)
+        layers = self._layers[remat] = self._trace_layers(remat) if with_layers else []
         self.exit = self._add(self._trace_exit())
         self._classes.finish()
         # Enough for all questions about the forward pass, which no remat policy changes.
@@ -66,8 +66,9 @@ class Graph:
         self.cuts = Cuts(objective, self.segments, part)
         # These also allow a cut that changes the result only in that each part draws its own random numbers.
         self.redrawing_cuts = Cuts(objective, self.segments, part, may_redraw=True)
-        self._refuse_hidden_state()
-        self._check_block_aux()
+        if with_layers:
+            self._refuse_hidden_state()
+            self._check_block_aux()
 
     def layers(self, remat: Remat | None = None) -> list[Segment]:
         """One layer of each stack, under that remat policy or else under the first that was traced."""
@@ -197,19 +198,19 @@ class Graph:
         each = list(map(read_by, self.layers()))
         return tuple(path for path in paths if each and all(path in read for read in each))
 
-    def resized(self, size: Callable[[str | None, int], int]) -> "Graph | None":
+    def resized(self, size: Callable[[str | None, int], int], with_layers: bool = True) -> "Graph | None":
         """The same model on another batch, if it takes that. `size` is given each dimension's name and old size."""
         leaves = (
             jax.ShapeDtypeStruct(list(map(size, tensor.names, tensor.shape)), leaf.dtype)
             for tensor, leaf in zip(self.batch, jax.tree.leaves(self.objective.batch))
         )
         try:
-            return Graph(self.objective.with_batch(leaves), self.chip, self._first_remat)
+            return Graph(self.objective.with_batch(leaves), self.chip, self._first_remat, with_layers)
         except Exception:  # whatever the user's model raises
             return None
 
-    def _segments_of_part(self, parts: tuple[tuple[str, int], ...]) -> list[Segment] | None:
-        part = self.resized(lambda name, size: size // dict(parts).get(name or "", 1))
+    def _segments_of_part(self, parts: tuple[tuple[str, int], ...], with_layers: bool) -> list[Segment] | None:
+        part = self.resized(lambda name, size: size // dict(parts).get(name or "", 1), with_layers)
         return part.segments if part else None
 
     @cached_property

@@ -249,7 +249,7 @@ def test_our_own_attention_still_calls_cudnn_directly(on_a_gpu, monkeypatch):
 
 
 def test_a_family_that_calls_it_verifies_under_sequence_parallelism_and_is_refused_cp(monkeypatch):
-    monkeypatch.setattr(spmdplan.nn, "causal_attention", lambda q, k, v, positions: CUDNN(q, k, v, is_causal=True))
+    monkeypatch.setattr(spmdplan.nn, "causal_attention", lambda q, k, v, positions, **_: CUDNN(q, k, v, is_causal=True))
     job = Tiny("llama").job(optax.sgd(0.1), tp=4, fsdp=2, sequence_parallel=True)
     assert job.plan.to_dict()["kernels"] == ["unfused attention"] and job.verify().ok
     with pytest.raises(spmdplan.InputError, match="mixes the entries of length"):

@@ -65,9 +65,9 @@ def test_op_by_op_the_model_sees_values_and_padded_sizes_give_the_jitted_result(
     tables = config(model={"vocab": 257, "layers": 1}, train={"steps": 2}, cluster={"devices": 2}, parallel={"tp": 2})
     jitted, seen, rotate = spmdplan.train(tables), [], spmdplan.nn.rotate
 
-    def watched(x, *rest):
+    def watched(x, *rest, **options):
         seen.append(not isinstance(jax.lax.stop_gradient(x), jax.core.Tracer))
-        return rotate(x, *rest)
+        return rotate(x, *rest, **options)
 
     monkeypatch.setattr(spmdplan.nn, "rotate", watched)
     assert curve(spmdplan.train(tables, {"train.jit": False}, fresh=True)) == pytest.approx(curve(jitted), abs=1e-5)

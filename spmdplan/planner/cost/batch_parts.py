@@ -43,4 +43,8 @@ class BatchParts:
         """`cuts.try_cut`, for the parts of the batch that the strategy runs apart."""
         replicas = ways((axis for axis in self.replica_axes(strategy) if axis in ROW_AXES), strategy.sizes)
         parts = replicas * strategy.microbatches
-        return all(cuts.try_cut(count, strategy.cp) for count in (parts, parts * self.block_parts(strategy)))
+        if (halves := self.block_parts(strategy)) == 1:
+            return cuts.try_cut(parts, strategy.cp)
+        # Found layers are cut out of a trace of the whole part, so that must be alike too.
+        is_alike = cuts.try_cut(parts, strategy.cp, with_layers=self._graph.objective.is_found)
+        return is_alike and cuts.try_cut(parts * halves, strategy.cp)

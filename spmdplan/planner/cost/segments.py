@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -11,10 +10,10 @@ import numpy as np
 from spmdplan.graph.ops import Op
 from spmdplan.layout.axes import Axes
 from spmdplan.layout.cluster import Cluster
-from spmdplan.layout.rules import AxisSizes, ceil_div, local_shape, ways
+from spmdplan.layout.rules import AxisSizes, ceil_div, ways
 from spmdplan.ops.declared import DEVICES, Work
 from spmdplan.planner.cost import timing
-from spmdplan.planner.cost.collectives import Collective, Derivation, PartialGradient, Piece
+from spmdplan.planner.cost.collectives import Collective, Derivation, PartialGradient
 from spmdplan.planner.cost.flow import SLICES
 
 
@@ -64,9 +63,11 @@ class Formula:
             *(derived.extra.get(op, []) for op in self._ops),
             *([derived.piece(tensor) for tensor in launch.overwritten if tensor in ever] for launch in flow.launches),
         ]
-        self._residuals = Counter(map(derived.piece, flow.residuals))
+        residuals = list(map(derived.piece, flow.residuals))
         sent = (piece for _, piece in (*derived.collectives, *derived.gradients))
-        places = {piece: at for at, piece in enumerate(dict.fromkeys(itertools.chain(sent, self._first, *rows)))}
+        places = {
+            piece: at for at, piece in enumerate(dict.fromkeys(itertools.chain(sent, self._first, residuals, *rows)))
+        }
         self._pieces = list(places)
         self._rows = np.repeat(np.arange(len(rows)), list(map(len, rows)))  # with `_columns`, a sparse matrix
         self._columns = np.array([places[piece] for row in rows for piece in row], int)
@@ -87,6 +88,8 @@ class Formula:
         self._gathered = [(at, own.gathered) for at, own in enumerate(self._pieces) if own.gathered]
         self._sent = [places[piece] for _, piece in derived.collectives]
         self._summed = [places[piece] for _, piece in derived.gradients]
+        self._residuals = [places[piece] for piece in residuals]
+        self._last_sides = _Products(list(zip(own.shape, own.spec))[-1:] for own in residuals)
         self._held_first = [places[piece] for piece in self._first]
 
     def price(self, sizes: AxisSizes, cluster: Cluster) -> SegmentPrice:
@@ -97,7 +100,8 @@ class Formula:
         entries = size_of[self._columns]
         read, written, freed, extra, reused = np.bincount(self._rows, entries, 5 * len(self._ops)).reshape(5, -1)
         held = size_of[self._held_first].sum() + np.cumsum(written - freed) + freed + extra - reused
-        residual = sum(n * _tiled_bytes(piece, sizes, cluster.hardware.lanes) for piece, n in self._residuals.items())
+        kept = _tiled_bytes(size_of[self._residuals], self._last_sides.on_device(sizes), cluster.hardware.lanes)
+        residual = int(kept.sum())
         read = np.where(self._reads_only_its_result, np.minimum(read, written), read)
         seconds = timing.memory_seconds(cluster, 1) * (read + written)
         sent = zip(derived.collectives, size_of[self._sent].tolist())
@@ -126,10 +130,9 @@ class Formula:
         return SegmentPrice(total, model_flops, residual, working, int(early), collectives, gradients)
 
 
-def _tiled_bytes(piece: Piece, sizes: AxisSizes, lanes: int) -> int:
+def _tiled_bytes(sizes: np.ndarray, last: np.ndarray, lanes: int) -> np.ndarray:
     """A TPU pads the last dimension to its vector lanes, unless it is under half as wide and gets moved inward."""
-    *_, last = 1, *local_shape(piece.shape, piece.spec, sizes)
-    return piece.bytes(sizes) // last * lanes if lanes <= 2 * last < 2 * lanes else piece.bytes(sizes)
+    return np.where((lanes <= 2 * last) & (last < lanes), sizes // np.maximum(last, 1) * lanes, sizes)
 
 
 def _kernel_seconds(work: Work, itemsize: int, read: float, written: float, cluster: Cluster) -> float:
