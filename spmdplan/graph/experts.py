@@ -47,9 +47,17 @@ def why_not_shared_out(
     for segment in segments:
         if mixing := next(filter(_mixes_experts, without_barriers(segment.ops)), None):
             return f"the model's {mixing.primitive} needs all the experts' weights, outside spmdplan.nn.Experts"
+        if not all(map(_has_named_experts, segment.forward)):
+            return "the weights of one of the model's spmdplan.nn.Experts are not among its parameters"
         if not segment.weights.keys().isdisjoint(paths) and not _is_alike(segment, with_one_expert):
             return "the model depends on the shape of the experts' weights, where it could use the layer's `count`"
     return None
+
+
+def _has_named_experts(op: Op) -> bool:
+    """True too of an operation with no experts, or with one, which has no name."""
+    letters = op.kernel and op.kernel.shares_out
+    return not letters or op.names.get(letters[0], EXPERTS) == EXPERTS
 
 
 def _mixes_experts(op: Op) -> bool:

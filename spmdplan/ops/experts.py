@@ -90,6 +90,7 @@ class Mixture(FusedOp):
         axes = mode.replica_rules.spec([EXPERTS])[0] + by_expert
         tokens = math.prod(mode.local_shape(x.shape[:2], rows))
         room = Room(tokens, choices.shape[2], self.experts, ways(axes, mode.mesh.shape), self.capacity_factor)
+        assert mode.local_shape(weights[0].shape[:1], (by_expert,)) == (room.own_experts,)
         local = LocalExperts(room, self.activation, choose_kernel(mode.chip, x.dtype))
         # The TPU's collectives may wait for all of the mesh, so there no group runs a round that another does not.
         in_step = mode.mesh.axis_names if mode.chip.platform == "tpu" else axes
@@ -99,7 +100,6 @@ class Mixture(FusedOp):
             dtokens, dweights = on_mesh.backward(saved, pinned(dy))
             return dtokens._replace(rows=pinned(dtokens.rows), shares=pinned(dtokens.shares)), dweights
 
-        # The backward pass may be traced after this mode has ended.
         pinned = partial(mode.pin, spec=(*mode.rules.spec(ROWS), ()))
         # A row of zeros gives zeros and has no gradient. An idle stage or an empty place of a pipeline has only such
         # rows, which would all choose the same experts, and keep every other stage waiting.

@@ -121,3 +121,9 @@ def test_a_scan_over_experts_whose_loads_then_move_the_bias_takes_ep():
         return jnp.square(x - batch["y"]).mean()
 
     assert spmdplan.parallelize(init, loss, optax.sgd(0.1), BATCH, **pinned(ep=4)).verify().ok
+
+
+def test_experts_that_the_loss_closes_over_are_refused_ep():
+    teacher = nn.Experts(nn.Scope(jax.random.key(1)), 16, 12, 2, 1)
+    with pytest.raises(InputError, match="are not among its parameters"):
+        stacked_job(lambda layer, x: x + layer(x)[0] + teacher(x)[0], ep=2)
