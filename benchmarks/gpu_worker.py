@@ -95,7 +95,7 @@ def share(config: Config) -> dict[str, Any]:
     @partial(jax.jit, donate_argnums=0, compiler_options=program.options or None)
     def step(state: Any, batch: Any) -> tuple[Any, dict[str, jax.Array]]:
         weights, masters, moments = state
-        loss, gradients, _ = program._body.both_ways(weights, {}, batch, jax.random.key(0), jnp.float32(1))
+        loss, gradients, *_ = program._body.both_ways(weights, {}, batch, jax.random.key(0), jnp.float32(1))
         norm = optax.tree.norm(gradients)
         updates, moments = optimizer.update(
             optax.tree.scale(1 / jnp.maximum(norm, 1), eighth(gradients)), moments, masters

@@ -106,7 +106,7 @@ def _advice(key: str, family: str, known: Collection[str]) -> str | None:
     ours = next(filter(None, (hub.key_for(key) for hub in hubs)), key)
     if ours in known:
         return f"did you mean model.{ours}?"
-    owners = [name for name in _families() if ours in _schema(_load(name).sizes_type).model_fields]
+    owners = [name for name in sorted(_families()) if ours in _schema(_load(name).sizes_type).model_fields]
     return f"model.{ours} is only for {', '.join(owners)}" if owners else None
 
 

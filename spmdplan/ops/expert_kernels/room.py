@@ -11,7 +11,7 @@ OVERFLOW = "experts_overflow"  # names the loops that take what found no room; u
 SEAT_ROOM = 1.125  # an expert's rows in the grouped matmul, over an even share
 EXCHANGE_ROOM = 1.25  # the rows that one device sends another, over an even share; also the most room for seats
 _DEVIATIONS = 3  # a small share varies more by chance, so it gets this many standard deviations
-_ALIGNMENT = 8
+_ALIGNMENT = 8  # of the rows of a matmul
 _MOST_TILE_ROWS = 1024
 _TILES_IN_LOAD = 24
 _ROUNDS_IN_EXCHANGE = 4
@@ -63,7 +63,7 @@ class Room:
     def seats(self) -> int:
         """The rows of each expert in a batched matmul."""
         by_chance = 1 + _DEVIATIONS / math.sqrt(self.even_load)
-        return self._fitted(self.even_load, min(max(SEAT_ROOM, by_chance), EXCHANGE_ROOM), self.most_seated)
+        return self._fitted(self.even_load, min(max(SEAT_ROOM, by_chance), EXCHANGE_ROOM), self.most_seated, _ALIGNMENT)
 
     @cached_property
     def tile(self) -> int:
@@ -71,6 +71,6 @@ class Room:
         rows = min(self.even_load / 2, self.tokens * self.per_token / _TILES_IN_LOAD, _MOST_TILE_ROWS)
         return _ALIGNMENT * math.ceil(rows / _ALIGNMENT)
 
-    def _fitted(self, even: float, room: float, most: int) -> int:
+    def _fitted(self, even: float, room: float, most: int, multiple: int = 1) -> int:
         rows = even * min(room, self.capacity_factor or room)
-        return min(most, _ALIGNMENT * math.ceil(rows / _ALIGNMENT))
+        return min(most, multiple * math.ceil(rows / multiple))
