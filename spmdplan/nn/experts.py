@@ -9,6 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.errors import InputError
+from spmdplan.layout.axes import BATCH
 from spmdplan.nn.feed_forward import Function
 from spmdplan.nn.linear import combine, project
 from spmdplan.nn.parameters import Scope
@@ -96,7 +97,8 @@ class Experts(nnx.Module):
         if mask is not None and mask.shape != x.shape[:2]:
             raise InputError(f"nn.Experts takes a mask of shape {x.shape[:2]}, [batch, length], not {mask.shape}")
         x = named(x, *ROWS, "embed")
-        mask = noted(jnp.ones(x.shape[:2], bool) if mask is None else mask.astype(bool), *ROWS)
+        # Whole along the row, or sequence parallelism would spread back to the batch, which the loss must then gather.
+        mask = noted(jnp.ones(x.shape[:2], bool) if mask is None else named(mask.astype(bool), BATCH, None), *ROWS)
         choices, shares, routing = self._route(x, mask)
         y = self._mixture(x, choices, shares, *(own.get_value() for own in (self.gate, self.up, self.down)))
         if self.shared_gate is not None and self.shared_up is not None and self.shared_down is not None:
