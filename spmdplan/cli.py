@@ -184,9 +184,11 @@ def export(
     dtype: Annotated[str, typer.Option(metavar="TYPE", help="float32, bfloat16 or float16.")] = "float32",
     tokenizer: Annotated[str | None, typer.Option(metavar="NAME", help="One to write in place of the run's.")] = None,
     step: Step = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write LoRA's adapters alone, for PEFT.")] = False,
+    base: Annotated[str | None, typer.Option(metavar="NAME", help="LoRA's base model, if it has moved.")] = None,
 ) -> None:
-    """Write a run's checkpoint as a Hugging Face folder."""
-    path = spmdplan.export(run, dest, dtype=dtype, tokenizer=tokenizer, step=step)
+    """Write a run's checkpoint as a Hugging Face folder. LoRA's adapters are merged into their base."""
+    path = spmdplan.export(run, dest, dtype=dtype, tokenizer=tokenizer, step=step, adapter=adapter, base=base)
     report = f"Wrote {path}"
     if not (path / "tokenizer.json").exists():
         report += ", with no tokenizer, since the run read bytes or token ids. To add one, export with --tokenizer NAME"

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ from spmdplan.data import megatron
 from spmdplan.data.encoder import Encoder
 from spmdplan.data.formats import expand, open_tokens
 from spmdplan.data.origin import Origin
-from spmdplan.data.stream import Stream
 from spmdplan.data.tokenizer import BYTES, open_tokenizer
 from spmdplan.errors import InputError
 from spmdplan.planner.plan import Plan, layout_of, report_of, require_fit
@@ -29,9 +29,10 @@ from spmdplan.storage import export as exporting
 from spmdplan.storage.portable import Portable
 from spmdplan.storage.stored_run import StoredRun
 from spmdplan.training import evaluate as evaluation
-from spmdplan.training.feed import Feed, require_masking
+from spmdplan.training.feed import Feed, HeldOut, require_masking
 from spmdplan.training.sample import continued
-from spmdplan.training.trainer import Trainer, earlier_commit
+from spmdplan.training.start import earlier_commit
+from spmdplan.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,11 @@ def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None 
             earlier = trainer.earlier()
             if earlier and (done := earlier.about["step"]) >= steps:
                 _say(f"The run in {folder.path} is finished, at step {done}. More train.steps extend it.")
-                return Run(folder.path, job.plan, folder.lines(), lambda: job.params(job.restore(earlier.path)))
+                restored = partial(trainer.start.state, job._program, earlier)
+                return Run(folder.path, job.plan, folder.lines(), lambda: job.params(restored()))
             _show(job.plan)
-            _say(trainer.summary)
+            for line in trainer.summary:
+                _say(line)
             _say(f"Resuming after step {done}. Compiling." if earlier else "Compiling.")
             job._require_room()
             for line in dropped_options(job._program.dropped_options):
@@ -94,12 +97,12 @@ def evaluate(run: PathLike, overrides: Overrides = None, *, step: int | None = N
     with hosts.watching():
         stored = StoredRun(Path(run).expanduser(), step)
         config = hosts.together(lambda: _config_for_this_machine(stored, overrides))
-        streams = hosts.patiently(lambda: _held_out(stored, config))
+        held = hosts.patiently(lambda: _held_out(stored, config))
         use_compilation_cache()
         program = job_of(config)._program
         require_masking(config, program.layout)
-        params = Portable(program).params(stored.reader.sharded)
-        return evaluation.evaluate(program, params, streams, config.data, stored.step)
+        params = Portable(program).params(stored.source(program.objective, overrides))
+        return evaluation.evaluate(program, params, held, stored.step)
 
 
 def sample(
@@ -122,19 +125,29 @@ def sample(
     if attached_devices(config.cluster)[0].platform == "cpu" and not overrides:  # simulated devices only slow it
         config = replace(config, cluster=config.cluster.model_copy(update={"devices": 1}))
     job = job_of(config)
-    model = job._objective.params(Portable(job._program).unpadded_params(stored.reader.sharded))
+    model = job._objective.params(Portable(job._program).unpadded_params(stored.source(job._objective, overrides)))
     return continued(model, tokenizer, prompt, config.model.sizes.vocab, config.data.seq_len, table)
 
 
 def export(
-    run: PathLike, dest: PathLike, *, dtype: str = "float32", tokenizer: str | None = None, step: int | None = None
+    run: PathLike,
+    dest: PathLike,
+    *,
+    dtype: str = "float32",
+    tokenizer: str | None = None,
+    step: int | None = None,
+    adapter: bool = False,
+    base: PathLike | None = None,
 ) -> Path:
-    """Writes a run's newest checkpoint, or that of `step`, as a Hugging Face folder. `tokenizer` replaces the run's."""
+    """Writes a run's newest checkpoint, or that of `step`, as a Hugging Face folder. `tokenizer` replaces the run's.
+
+    A LoRA run is merged into its base, or with `adapter` written as a PEFT folder. `base` finds a base that has moved.
+    """
     table = read_table("export", Export, {"dtype": dtype})
     stored = StoredRun(Path(run).expanduser(), step)
     path = Path(dest).expanduser()
     opened = stored.tokenizer() if tokenizer is None else open_tokenizer(str(tokenizer))
-    exporting.export(stored.config(), stored.reader, opened, path, table.dtype)
+    exporting.export(stored, opened, path, table.dtype, adapter, None if base is None else str(base))
     return path
 
 
@@ -180,9 +193,9 @@ def _config_for_this_machine(stored: StoredRun, overrides: Overrides) -> Config:
     return replace(config, cluster=available_cluster(config.cluster))
 
 
-def _held_out(stored: StoredRun, config: Config) -> list[Stream]:
-    feed = Feed(config, is_trained=True)
-    if not (streams := feed.held_out()):
+def _held_out(stored: StoredRun, config: Config) -> HeldOut:
+    feed = Feed(config, is_trained=True, begun=stored.reader.about)
+    if not (held := feed.held_out_rows()):
         raise InputError(f"{stored.folder.path} holds no data out; name some with --set data.eval_path=FILE")
     if feed.sources.has_read_text and config.data.tokenizer is None:
         raise _unknown_tokenizer(stored)
@@ -193,14 +206,14 @@ def _held_out(stored: StoredRun, config: Config) -> list[Stream]:
             "data.path and data.eval_fraction do not give the split that the run had, so the rest may have been "
             "trained on; use --set data.eval_path=FILE"
         )
-    return streams
+    return held
 
 
 def _has_same_split(stored: StoredRun, config: Config) -> bool:
     """The fingerprint depends on how documents are told apart, so it is taken with the run's settings for that."""
     identity = stored.reader.about["identity"]
     as_trained = {key: identity.get(f"data.{key}") for key in ("mask_documents", "end_id")}
-    feed = Feed(replace(config, data=config.data.model_copy(update=as_trained)), is_trained=True)
+    feed = Feed(replace(config, data=config.data.model_copy(update=as_trained)), True, stored.reader.about)
     return feed.fingerprint() == identity["data.path"]
 
 

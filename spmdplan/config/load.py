@@ -13,7 +13,18 @@ from typing import Any
 import tomli_w
 
 from spmdplan.config.model import TRAINING_KEYS, Model, read_model
-from spmdplan.config.schema import TABLES, ClusterTable, Data, Optimizer, Pins, Train, read_table, shown, unknown_key
+from spmdplan.config.schema import (
+    TABLES,
+    ClusterTable,
+    Data,
+    Lora,
+    Optimizer,
+    Pins,
+    Train,
+    read_table,
+    shown,
+    unknown_key,
+)
 from spmdplan.data.hub import is_local
 from spmdplan.data.text import decode
 from spmdplan.data.tokenizer import BYTES
@@ -34,6 +45,7 @@ class Config:
     data: Data
     train: Train
     optimizer: Optimizer
+    lora: Lora
     cluster: ClusterTable
     parallel: Pins
     out: Path
@@ -177,7 +189,8 @@ def map_paths(tables: dict[str, Any], change: Callable[[str], str], folder: Path
         return value
 
     path_tests: dict[tuple[str, str], Callable[[str], bool]] = {
-        **dict.fromkeys([("data", "path"), ("data", "eval_path"), ("train", "out")], lambda _: True),
+        **{("data", key): lambda _: True for key in ("path", "eval_path", "chat_template")},
+        ("train", "out"): lambda _: True,
         ("data", "tokenizer"): lambda value: value.strip().lower() != BYTES and is_local(value, folder),
         **dict.fromkeys([("model", "pretrained"), ("model", "config")], lambda value: is_local(value, folder)),
         ("cluster", "device"): lambda value: is_hardware_file(folder / value),

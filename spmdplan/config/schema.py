@@ -63,6 +63,8 @@ class Data(Table):
     synthetic: Flag = False
     eval_path: Paths | None = None
     eval_fraction: Share = 0.0
+    train_on: Annotated[str, one_of("responses", "all")] = "responses"
+    chat_template: Text | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -97,7 +99,10 @@ class Train(Table):
     save_every: Steps = 1000
     keep: Annotated[Whole, within(1, 2**31 - 1)] = 3
     jit: Flag = True
+    eval_every: Steps = 0
+    z_loss: Amount = 0.0
     tensorboard: Flag = False
+    wandb: Text | None = None
     profile_steps: Annotated[tuple[Annotated[Whole, within(1, 2**31 - 1)], ...], Listed] = ()
 
     @model_validator(mode="after")
@@ -108,11 +113,12 @@ class Train(Table):
 
 
 class Optimizer(Table):
-    name: Annotated[str, one_of("adamw", "sgd")] = "adamw"
+    name: Annotated[str, one_of("adamw", "sgd", "muon")] = "adamw"
     lr: Amount = 3e-4
     min_lr: Amount = 0.0
     warmup_steps: Steps = 0
-    decay: Annotated[str, one_of("cosine", "linear", "constant")] = "cosine"
+    decay: Annotated[str, one_of("cosine", "linear", "constant", "wsd")] = "cosine"
+    decay_steps: Steps | None = None
     b1: Share = 0.9
     b2: Share = 0.95
     eps: Annotated[Real, within(1e-30, 1)] = 1e-8
@@ -123,9 +129,31 @@ class Optimizer(Table):
     def _is_consistent(self) -> Self:
         if self.min_lr > self.lr and self.decay != "constant":
             raise ValueError(f"optimizer.min_lr = {self.min_lr} is above optimizer.lr; use at most {self.lr}")
+        if self.decay_steps is not None and self.decay != "wsd":
+            raise ValueError('optimizer.decay_steps is for optimizer.decay = "wsd"; set that, or remove it')
         for key in ("b1", "b2"):
             if getattr(self, key) == 1:
                 raise ValueError(f"optimizer.{key} = 1 never takes in a gradient; use less, such as 0.999")
+        return self
+
+
+class Lora(Table):
+    """With no `rank`, all of the model is trained."""
+
+    rank: Annotated[Whole, within(1, 2**16)] | None = None
+    alpha: Measure | None = None
+    targets: Annotated[tuple[Text, ...], Several, Field(min_length=1)] | None = None
+
+    @property
+    def scale(self) -> float:
+        """What an adapter's product is multiplied by."""
+        return self.alpha / self.rank if self.alpha and self.rank else 2.0
+
+    @model_validator(mode="after")
+    def _has_a_rank(self) -> Self:
+        if self.rank is None and (self.alpha or self.targets):
+            key = "alpha" if self.alpha else "targets"
+            raise ValueError(f"lora.{key} needs lora.rank, such as 16; without one, all of the model is trained")
         return self
 
 
@@ -186,6 +214,7 @@ TABLES: dict[str, type[Table]] = {
     "data": Data,
     "train": Train,
     "optimizer": Optimizer,
+    "lora": Lora,
     "cluster": ClusterTable,
     "parallel": Pins,
 }
@@ -197,6 +226,11 @@ _BY_WORD = {
     "balance": "model.balance_loss",
     "aux_loss": "model.balance_loss",
     "capacity_factor": "model.capacity_factor",
+    "target_modules": "lora.targets",
+    "lora_alpha": "lora.alpha",
+    "lora_r": "lora.rank",
+    "eval_steps": "train.eval_every",
+    "eval_interval": "train.eval_every",
 }
 
 T = TypeVar("T", bound=BaseModel)

@@ -22,6 +22,7 @@ from spmdplan.nn.hub import HubTensor
 from spmdplan.storage.checkpoint import Reader
 from spmdplan.storage.portable import PARAMS
 from spmdplan.storage.pretrained import INDEX, SINGLE, hub_tensors
+from spmdplan.storage.stored_run import StoredRun
 
 FILE_BYTES = 5 * 10**9
 _CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
@@ -36,8 +37,11 @@ class _Entry(NamedTuple):
     size_bytes: int
 
 
-def export(config: Config, reader: Reader, tokenizer: Tokenizer | None, dest: Path, dtype: str) -> None:
+def export(
+    stored: StoredRun, tokenizer: Tokenizer | None, dest: Path, dtype: str, adapter: bool, base: str | None
+) -> None:
     """No file appears in `dest` until every file has been written."""
+    config, reader = stored.config(), stored.reader
     model = config.model
     if model.build.hub is None:
         raise InputError(f"model.family = {model.family!r} does not say how Hugging Face stores it")

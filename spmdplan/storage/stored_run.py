@@ -13,7 +13,9 @@ from pydantic import BaseModel, Field, ValidationError
 from spmdplan.config.load import Config, load
 from spmdplan.data.tokenizer import BYTES, Tokenizer, open_tokenizer
 from spmdplan.errors import InputError
+from spmdplan.model.objective import Objective
 from spmdplan.storage.checkpoint import Reader
+from spmdplan.storage.portable import Source
 from spmdplan.storage.run_folder import Folder
 
 _SETTABLE = ("data", "cluster", "parallel", "train.precision", "train.global_batch")
@@ -67,6 +69,10 @@ class StoredRun:
             data["eval_fraction"] = 0
         config = load(tables | {"data": data, "parallel": {}}, overrides)
         return replace(config, model=replace(config.model, sizes=replace(config.model.sizes, dropout=0.0)))
+
+    def source(self, objective: Objective, overrides: Mapping[str, Any] | None) -> Source:
+        """Reads the model's weights."""
+        return self.reader.sharded
 
     def tokenizer(self) -> Tokenizer | None:
         source = self._tokenizer_source()

@@ -1,22 +1,16 @@
 """The loss on held-out tokens."""
 
-import bisect
-import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import jax
 
-from spmdplan.config.schema import Data
-from spmdplan.data.batches import Row, window
-from spmdplan.data.stream import Stream
 from spmdplan.errors import DivergedError, InputError
 from spmdplan.layout.rules import ceil_div
 from spmdplan.model.tree import Weights
 from spmdplan.runtime.program import Program
-from spmdplan.training.feed import placed_batches
+from spmdplan.training.feed import HeldOut, placed_batches
 
 
 @dataclass(frozen=True)
@@ -37,20 +31,12 @@ class Evaluation:
         return f"Step {self.step}: {loss}, over {self.tokens:,} tokens"
 
 
-def evaluate(program: Program, params: Weights, streams: Sequence[Stream], data: Data, step: int) -> Evaluation:
-    """Every token but each stream's first is predicted once. Rows that fill up the last batch count for nothing."""
-    row_counts = [ceil_div(max(len(stream) - 1, 0), data.seq_len) for stream in streams]
-    first_rows = [0, *itertools.accumulate(row_counts)]
-
-    def row(number: int) -> Row:
-        at = min(bisect.bisect_right(first_rows, number), len(streams)) - 1
-        return window(streams[at], number - first_rows[at], data.seq_len, data.mask_documents)
-
+def evaluate(program: Program, params: Weights, held: HeldOut, step: int) -> Evaluation:
     count = jax.jit(lambda batch: (batch["targets"] >= 0).sum())
     planned = program.abstract_batch
-    batch_count = ceil_div(sum(row_counts), planned["inputs"].shape[0])
+    batch_count = ceil_div(held.count, planned["inputs"].shape[0])
     total, tokens = 0.0, 0
-    for batch in placed_batches(row, range(batch_count), planned):
+    for batch in placed_batches(held.row, range(batch_count), planned):
         loss, counted = program.loss(params, batch).item(), count(batch).item()
         total, tokens = total + loss * counted, tokens + counted
     if not tokens:

@@ -1,28 +1,41 @@
 """The tokens that a config's `[data]` table means."""
 
-from collections.abc import Callable, Generator, Sequence
+import bisect
+import itertools
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from spmdplan.config.load import Config
-from spmdplan.data.batches import Row, batches, synthetic_rows, training_rows
+from spmdplan.data.batches import Row, batches, synthetic_rows, training_rows, window
 from spmdplan.data.formats import expand
 from spmdplan.data.stream import Stream
 from spmdplan.errors import InputError
 from spmdplan.layout.layout import Layout
+from spmdplan.layout.rules import ceil_div
 from spmdplan.runtime import hosts
 from spmdplan.training.sources import Sources
 
 Batch = dict[str, Any]
 
 
+class HeldOut(NamedTuple):
+    """Rows in which each held-out token is predicted once. In a row beyond `count`, nothing counts."""
+
+    row: Callable[[int], Row]
+    count: int  # type: ignore[assignment]
+
+
 class Feed:
     """A run's training and held-out data. Files are opened and checked when they are first needed."""
 
-    def __init__(self, config: Config, is_trained: bool = False) -> None:
-        """A model that `is_trained`, or pretrained, is known to go with its own tokenizer."""
+    def __init__(self, config: Config, is_trained: bool = False, begun: Mapping[str, Any] | None = None) -> None:
+        """A model that `is_trained`, or pretrained, is known to go with its own tokenizer.
+
+        `begun` is the description of a checkpoint of the run, if it has one.
+        """
         self._config, self._data = config, config.data
         self.sources = Sources(config, trusts_tokenizer=is_trained or config.tokenizer == config.model.pretrained)
 
@@ -36,6 +49,21 @@ class Feed:
         self.held_out()
         return training_rows(streams, self._weights, data.seq_len, data.mask_documents, seed if data.shuffle else None)
 
+    def held_out_rows(self) -> HeldOut | None:
+        data, streams = self._data, self.held_out()
+        first_rows = [0, *itertools.accumulate(ceil_div(max(len(own) - 1, 0), data.seq_len) for own in streams)]
+
+        def row(number: int) -> Row:
+            at = min(bisect.bisect_right(first_rows, number), len(streams)) - 1
+            return window(streams[at], number - first_rows[at], data.seq_len, data.mask_documents)
+
+        return HeldOut(row, first_rows[-1]) if streams else None
+
+    def about(self) -> dict[str, Any]:
+        """What a checkpoint records of the data. `end_ids` are those with which the model is taught to stop."""
+        tokenizer = self.sources.tokenizer()
+        return {"end_ids": [tokenizer.end] if tokenizer and tokenizer.end is not None else []}
+
     def held_out(self) -> list[Stream]:
         data = self._data
         if data.eval_path:
@@ -47,8 +75,11 @@ class Feed:
             raise InputError(f"{key} holds out fewer than 2 tokens, so there is nothing to predict")
         return streams
 
-    def summary(self) -> str:
-        """A line that describes the training data, so that the user can recognise it."""
+    def summary(self) -> list[str]:
+        """Lines that describe the training data, so that the user can recognise it."""
+        return [" ".join(filter(None, (self._description(), self.warning())))]
+
+    def _description(self) -> str:
         data, train = self._data, self._config.train
         if data.synthetic:
             return "Data: random tokens."

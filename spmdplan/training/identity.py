@@ -9,8 +9,8 @@ from spmdplan.config.load import Config
 from spmdplan.config.schema import shown
 from spmdplan.errors import InputError
 
-_DATA_KEYS = ("seq_len", "shuffle", "mask_documents", "synthetic", "eval_fraction")
-_TRAIN_KEYS = ("global_batch", "seed")
+_DATA_KEYS = ("seq_len", "shuffle", "mask_documents", "synthetic", "eval_fraction", "train_on")
+_TRAIN_KEYS = ("global_batch", "seed", "z_loss")
 _FINGERPRINTED = ("model.pretrained", "data.tokenizer", "data.path")
 
 
@@ -23,6 +23,9 @@ def identity_of(config: Config, weights: str | None, tokenizer: str | None, toke
         "model.pretrained": weights,
         "model.family": config.model.family,
         **{f"model.{key}": value for key, value in asdict(config.model.sizes).items()},
+        "lora.rank": config.lora.rank,
+        "lora.alpha": config.lora.rank and config.lora.scale * config.lora.rank,
+        "lora.targets": config.lora.targets and sorted(config.lora.targets),
         **{f"optimizer.{key}": value for key, value in config.optimizer},
         **{f"data.{key}": getattr(config.data, key) for key in _DATA_KEYS},
         **{f"train.{key}": getattr(config.train, key) for key in _TRAIN_KEYS},
