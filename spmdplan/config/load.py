@@ -65,7 +65,8 @@ class Config:
         tables |= {name: getattr(self, name).model_dump(mode="json") for name in TABLES}
         tables["train"]["out"] = str(self.out)
         map_paths(tables, os.path.abspath)
-        return {name: {key: value for key, value in own.items() if value is not None} for name, own in tables.items()}
+        given = {name: {key: value for key, value in own.items() if value is not None} for name, own in tables.items()}
+        return {name: own for name, own in given.items() if own}
 
     def text(self) -> str:
         """The TOML that is kept in the run's folder. Its `train.out` is that folder, wherever it is moved."""

@@ -66,7 +66,7 @@ def _mixes_experts(op: Op) -> bool:
         return False
     is_apart = len(labels) == 1 and labels[0] not in op.positional and EXPERTS not in op.unsplittable()
     is_kept = all(EXPERTS in tensor.names and BATCH not in tensor.names for tensor in op.outputs)
-    return not (is_apart and is_kept and op.kind in ("view", "map", "move"))
+    return not (is_apart and is_kept and op.kind in ("view", "map", "move", "matmul"))
 
 
 def _is_alike(whole: Segment, with_one_expert: Callable[[Segment], Segment]) -> bool:

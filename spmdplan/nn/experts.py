@@ -1,6 +1,7 @@
 """A mixture of experts: a router, the gated feed-forwards that it chooses among, and any that all tokens share."""
 
 import math
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.errors import InputError
 from spmdplan.layout.axes import BATCH
+from spmdplan.nn.adapters import is_frozen
 from spmdplan.nn.feed_forward import Function
 from spmdplan.nn.linear import combine, project
 from spmdplan.nn.parameters import Scope
@@ -22,6 +24,7 @@ _SCORES: dict[str, tuple[Function, Function]] = {
     "softmax": (jax.nn.softmax, jax.nn.log_softmax),
     "sigmoid": (jax.nn.sigmoid, jax.nn.log_sigmoid),
 }
+ROUTER = "router"  # the logical name of the dimension along which a router scores the experts
 _LOG_LEAST_TOTAL = math.log(1e-20)  # DeepSeek adds this to the sum by which it divides
 _EVEN = 2e-6  # a load this near the mean differs from it only by rounding, which depends on the layout
 
@@ -100,7 +103,9 @@ class Experts(nnx.Module):
         # Whole along the row, or sequence parallelism would spread back to the batch, which the loss must then gather.
         mask = noted(jnp.ones(x.shape[:2], bool) if mask is None else named(mask.astype(bool), BATCH, None), *ROWS)
         choices, shares, routing = self._route(x, mask)
-        y = self._mixture(x, choices, shares, *(own.get_value() for own in (self.gate, self.up, self.down)))
+        weights = self.gate, self.up, self.down
+        mixture = replace(self._mixture, is_trained=not all(map(is_frozen, weights)))
+        y = mixture(x, choices, shares, *(own.get_value() for own in weights))
         if self.shared_gate is not None and self.shared_up is not None and self.shared_down is not None:
             gate, up = project(x, self.shared_gate, self.shared_up, wide=True)
             y += combine(self._mixture.activation(gate) * up, self.shared_down)
@@ -117,7 +122,7 @@ class Experts(nnx.Module):
     def _route(self, x: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array, Routing]:
         """In float32, and by logarithms, so that scores too small for float32 still have shares and gradients."""
         kind, normalize, scale = self._weighing
-        logits = named(x.astype(jnp.float32) @ self.router.get_value().astype(jnp.float32), *ROWS, "router")
+        logits = named(x.astype(jnp.float32) @ self.router.get_value().astype(jnp.float32), *ROWS, ROUTER)
         score, log_score = _SCORES[kind]
         log_scores, ranked = log_score(logits), logits  # which are in the scores' order, and have been rounded less
         if self.bias is not None or self._choice.group_best > 1:
@@ -126,7 +131,7 @@ class Experts(nnx.Module):
         choices = checkpoint_name(self._choice(jax.lax.stop_gradient(ranked)), CHOICES)
         pressures, has_room = self._tally(choices, mask)
 
-        is_chosen = choices[..., None] == noted(jnp.arange(logits.shape[-1]), "router")
+        is_chosen = choices[..., None] == noted(jnp.arange(logits.shape[-1]), ROUTER)
         chosen = jnp.where(is_chosen, log_scores[..., None, :], 0).sum(-1)
         if normalize:
             chosen -= jnp.logaddexp(jax.nn.logsumexp(chosen, -1, keepdims=True), _LOG_LEAST_TOTAL)

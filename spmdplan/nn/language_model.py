@@ -15,7 +15,7 @@ from spmdplan.model.loss import Weighted
 from spmdplan.model.parts import Aux, Block, Context, ModelParts, Stack
 from spmdplan.model.stages import Stages, parts_of
 from spmdplan.nn.hub import HubFormat
-from spmdplan.nn.loss import cross_entropy, logits
+from spmdplan.nn.loss import cross_entropy, logits, with_z_loss
 from spmdplan.nn.stacks import Kinds, Stacks, block_at, patterns_in, places_of
 
 Update = Callable[[Any, Mapping[str, jax.Array]], Any]
@@ -157,6 +157,11 @@ def _apply(layer: Any, x: Any, context: Context) -> tuple[Any, Aux]:
 
 def _head(model: LanguageModel, x: jax.Array, batch: Mapping[str, jax.Array]) -> Weighted:
     return cross_entropy(*model.unembed(x), batch["targets"], batch.get("mask"), soft_cap=model.logit_soft_cap)
+
+
+def exit_with_z_loss(z_loss: float, model: LanguageModel, x: jax.Array, context: Context) -> Any:
+    batch = context.batch
+    return with_z_loss(*model.unembed(x), batch["targets"], batch.get("mask"), model.logit_soft_cap, z_loss)
 
 
 def _lone_stack(model: LanguageModel) -> Any:

@@ -1,11 +1,13 @@
 """Linear layers, in the two halves that tensor parallelism splits by column and by row."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from spmdplan.nn.adapters import Adapted, is_frozen
 from spmdplan.nn.parameters import names_of, rounded
 from spmdplan.ops.names import ROWS, named
 from spmdplan.ops.projection import Product, Projection
@@ -30,9 +32,26 @@ def add_bias(x: jax.Array, bias: nnx.Param | None) -> jax.Array:
     return x if bias is None else (x + rounded(bias, x.dtype)).astype(x.dtype)
 
 
-def _linear(x: jax.Array, weights: Sequence[nnx.Param], inner: int, kept_as: str) -> list[jax.Array]:
-    rows = (*ROWS, *[None] * x.ndim)[: x.ndim - inner]
-    products = tuple(Product(rows, names[:inner], names[inner:]) for names in map(names_of, weights))
-    results = Projection(products)(x, [weight.get_value() for weight in weights])
+def _linear(x: jax.Array, weights: Sequence[Any], inner: int, kept_as: str) -> list[jax.Array]:
+    """An adapter's first factor reads the same input as the weights, and so is multiplied along with them."""
+    bases = [weight.base if isinstance(weight, Adapted) else weight for weight in weights]
+    firsts = {id(weight.lora_a): weight.lora_a for weight in weights if isinstance(weight, Adapted)}
+    results = _products(x, [*bases, *firsts.values()], inner)
+    narrow = {key: checkpoint_name(y, MATMUL) for key, y in zip(firsts, results[len(bases) :])}
+
+    def adapted(y: jax.Array, weight: Any) -> jax.Array:
+        if not isinstance(weight, Adapted):
+            return y
+        [change] = _products(narrow[id(weight.lora_a)] * weight.scale, [weight.lora_b], 1)
+        return y + change
+
     # Kept after the constraint, so that the backward pass never repeats the reduction.
-    return [checkpoint_name(named(y, *p.rows, *p.outer), kept_as) for y, p in zip(results, products)]
+    return [checkpoint_name(adapted(y, weight), kept_as) for y, weight in zip(results, weights)]
+
+
+def _products(x: jax.Array, weights: Sequence[Any], inner: int) -> list[jax.Array]:
+    rows = (*ROWS, *[None] * x.ndim)[: x.ndim - inner]
+    named_weights = zip(map(names_of, weights), weights)
+    products = tuple(Product(rows, names[:inner], names[inner:], not is_frozen(own)) for names, own in named_weights)
+    results = Projection(products)(x, [weight.get_value() for weight in weights])
+    return [named(y, *p.rows, *p.outer) for y, p in zip(results, products)]

@@ -42,6 +42,7 @@ class Mixture(FusedOp):
     experts: int
     activation: Callable[[jax.Array], jax.Array]
     capacity_factor: float | None  # the choices already keep to it, so it only makes the buffers smaller
+    is_trained: bool = True  # if not, the matrices' gradients are never made
 
     def reference(self, x: jax.Array, choices: jax.Array, shares: jax.Array, *weights: jax.Array) -> jax.Array:
         gate, up, down = (weight.astype(x.dtype) for weight in weights)
@@ -59,7 +60,7 @@ class Mixture(FusedOp):
                 room = Room(
                     sizes["b"] * sizes["l"], sizes["k"], self.experts, sizes.get(DEVICES, 1), self.capacity_factor
                 )
-                return work(_Costs(room, kind, sizes["e"], sizes["m"], x.dtype))
+                return work(_Costs(room, kind, sizes["e"], sizes["m"], x.dtype, self.is_trained))
 
             return Kernel(f"{kind} experts", signature, of_device, whole="ek", shares_out=("x", "k"))
 
@@ -71,13 +72,14 @@ class Mixture(FusedOp):
             [y] = kernel(f"{_TOKENS},{_OPENED},xme->ble", _Costs.close)([*tokens, *opened, down], [like(x)])
             return y, (tokens, opened, weights)
 
-        def backward(saved: Any, dy: jax.Array) -> tuple[Tokens, Matrices]:
+        def backward(saved: Any, dy: jax.Array) -> tuple[Tokens, Matrices | None]:
             tokens, opened, weights = saved
             inputs = [*tokens, *opened, dy, *(weight.astype(x.dtype) for weight in weights)]
-            signature = f"{_TOKENS},{_OPENED},ble,xem,xem,xme->ble,blk,xem,xem,xme"
-            dx, dshares, *dweights = kernel(signature, _Costs.backward)(inputs, list(map(like, (x, shares, *weights))))
+            signature = f"{_TOKENS},{_OPENED},ble,xem,xem,xme->ble,blk" + ",xem,xem,xme" * self.is_trained
+            results = [like(own) for own in (x, shares, *(weights if self.is_trained else ()))]
+            dx, dshares, *dweights = kernel(signature, _Costs.backward)(inputs, results)
             dtokens: Any = named(dx, *ROWS, "embed"), None, dshares
-            return Tokens(*dtokens), Matrices(*dweights)
+            return Tokens(*dtokens), Matrices(*dweights) if dweights else None
 
         return _result(with_gradient(forward, backward, Tokens(x, choices, shares), Matrices(*weights)))
 
@@ -91,12 +93,12 @@ class Mixture(FusedOp):
         tokens = math.prod(mode.local_shape(x.shape[:2], rows))
         room = Room(tokens, choices.shape[2], self.experts, ways(axes, mode.mesh.shape), self.capacity_factor)
         assert mode.local_shape(weights[0].shape[:1], (by_expert,)) == (room.own_experts,)
-        local = LocalExperts(room, self.activation, choose_kernel(mode.chip, x.dtype))
+        local = LocalExperts(room, self.activation, choose_kernel(mode.chip, x.dtype), self.is_trained)
         # The TPU's collectives may wait for all of the mesh, so there no group runs a round that another does not.
         in_step = mode.mesh.axis_names if mode.chip.platform == "tpu" else axes
         on_mesh = OnMesh(mode, local, Exchange(local, axes, in_step) if axes else None, rows, (by_expert, (), by_ffn))
 
-        def backward(saved: Any, dy: jax.Array) -> tuple[Tokens, Matrices]:
+        def backward(saved: Any, dy: jax.Array) -> tuple[Tokens, Matrices | None]:
             dtokens, dweights = on_mesh.backward(saved, pinned(dy))
             return dtokens._replace(rows=pinned(dtokens.rows), shares=pinned(dtokens.shares)), dweights
 
@@ -123,6 +125,7 @@ class _Costs:
     embed: int
     ffn: int
     dtype: jnp.dtype
+    is_trained: bool
 
     def open(self) -> Work:
         return Work(
@@ -147,8 +150,9 @@ class _Costs:
     def backward(self) -> Work:
         wide, narrow = self._seated_bytes(self.embed), self._seated_bytes(self.ffn)
         experts, rows, _, _ = inward = self._matmul(self.embed, self.ffn)
+        of_weights = 3 * self.is_trained * [(experts, self.embed, self.ffn, rows)]
         return Work(
-            matmuls=(self._matmul(self.ffn, self.embed), inward, inward, *3 * [(experts, self.embed, self.ffn, rows)]),
+            matmuls=(self._matmul(self.ffn, self.embed), inward, inward, *of_weights),
             gradient_flops=(3 * self._flops, 0, self._flops, self._flops, self._flops),
             moved_bytes=6 * narrow + 6 * wide + 4 * self._sent_bytes,
             scratch_bytes=self._sent_bytes + self._spare_bytes + 2 * wide + 2 * narrow,

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,8 @@ from spmdplan.ops.fused import FusedOp, with_gradient
 from spmdplan.ops.modes import Sharded
 
 Arrays = list[jax.Array]
-_Saved = tuple[jax.Array, Arrays]  # the input and the weights
+_Saved = tuple[Any, Arrays]  # the input, unless no weight is trained, and the weights
+_Gradients = tuple[jax.Array, list[jax.Array | None]]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Product:
     rows: Names
     inner: Names
     outer: Names
+    is_trained: bool = True  # if not, the weight's gradient is never made
 
     def specs(self, mode: Sharded) -> tuple[Spec, Spec, Spec]:
         spec = mode.rules.spec(self.rows + self.inner + self.outer)
@@ -66,44 +68,45 @@ class Projection(FusedOp):
     def declared(self, chip: Chip, x: jax.Array, weights: Arrays) -> Arrays:
         """The planner prices plain matmuls by itself, so only the backward pass needs spelling out."""
 
-        def backward(saved: _Saved, dys: Arrays) -> tuple[jax.Array, Arrays]:
+        def backward(saved: _Saved, dys: Arrays) -> _Gradients:
             x, weights = saved
             dweights, terms = [], []
             for product, weight, dy in zip(self.products, weights, dys):
-                terms.append(_Term(product, dy, weight.astype(x.dtype)))
-                dweights.append(product.weight_gradient(x, dy, weight.dtype))
+                terms.append(_Term(product, dy, weight.astype(dy.dtype)))
+                dweights.append(product.weight_gradient(x, dy, weight.dtype) if product.is_trained else None)
             return _added(terms), dweights
 
-        return with_gradient(lambda *given: (self.reference(*given), given), backward, x, weights)
+        return with_gradient(lambda *given: (self.reference(*given), self._saved(*given)), backward, x, weights)
 
     def sharded(self, mode: Sharded, x: jax.Array, weights: Arrays) -> Arrays:
         return with_gradient(partial(self._forward, mode), partial(self._backward, mode), x, weights)
 
     def _forward(self, mode: Sharded, x: jax.Array, weights: Arrays) -> tuple[Arrays, _Saved]:
-        return [_multiply(mode, product, x, weight) for product, weight in zip(self.products, weights)], (x, weights)
+        results = [_multiply(mode, product, x, weight) for product, weight in zip(self.products, weights)]
+        return results, self._saved(x, weights)
 
-    def _backward(self, mode: Sharded, saved: _Saved, dys: Arrays) -> tuple[jax.Array, Arrays]:
+    def _saved(self, x: jax.Array, weights: Arrays) -> _Saved:
+        return x if any(product.is_trained for product in self.products) else None, weights
+
+    def _backward(self, mode: Sharded, saved: _Saved, dys: Arrays) -> _Gradients:
         x, weights = saved
-        dweights, terms = [], []
+        dweights, terms = list[jax.Array | None](), []
         for product, weight, dy in zip(self.products, weights, dys):
             rows, inner, outer = product.specs(mode)
-            source, cast = _operands(mode, product, x, weight)
+            source = mode.pin(x, rows + inner) if product.is_trained else None
+            cast = mode.pin(weight.astype(dy.dtype), inner + outer)
             dy = mode.pin(mode.pin(dy, mode.rules.spec(product.rows + product.outer)), rows + outer)
-            dweights.append(mode.pin(product.weight_gradient(source, dy, weight.dtype), inner + outer))
+            gradient = None if source is None else product.weight_gradient(source, dy, weight.dtype)
+            dweights.append(None if gradient is None else mode.pin(gradient, inner + outer))
             terms.append(_Term(product, dy, cast))
-        return _input_gradient(mode, x, terms), dweights
-
-
-def _operands(mode: Sharded, product: Product, x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-    rows, inner, outer = product.specs(mode)
-    weight = weight.astype(x.dtype)
-    return mode.pin(x, rows + inner), mode.pin(weight, inner + outer)
+        return _input_gradient(mode, terms), dweights
 
 
 def _multiply(mode: Sharded, product: Product, x: jax.Array, weight: jax.Array) -> jax.Array:
     """Where the runtime orders collectives, the reduction is written apart from its matmul."""
     rows, inner, outer = product.specs(mode)
-    x, weight = _operands(mode, product, x, weight)
+    weight = weight.astype(x.dtype)
+    x, weight = mode.pin(x, rows + inner), mode.pin(weight, inner + outer)
     if not (mode.ordered and axes_of(inner)):
         return product.multiply(x, weight)
     shape = (*x.shape[: len(rows)], *weight.shape[len(inner) :])
@@ -116,19 +119,20 @@ def _added(terms: Sequence[_Term]) -> jax.Array:
     return reduce(jnp.add, (term.product.input_gradient(term.dy, term.weight) for term in terms))
 
 
-def _input_gradient(mode: Sharded, x: jax.Array, terms: Sequence[_Term]) -> jax.Array:
+def _input_gradient(mode: Sharded, terms: Sequence[_Term]) -> jax.Array:
     """The partitioner would reduce each term by itself, so terms that are split alike are added first."""
     groups = defaultdict(list)
     for term in terms:
         rows, inner, outer = term.product.specs(mode)
         groups[rows + inner, axes_of(outer)].append(term)
-    parts = []
+    parts, (first, dy, weight) = [], terms[0]
+    shape = (*dy.shape[: len(first.rows)], *weight.shape[: len(first.inner)])
     for (spec, axes), group in groups.items():
         if not axes or (len(group) == 1 and not mode.ordered):
             parts.append(_added(group))
         else:
-            parts.append(_added_over_devices(mode, group, axes, x.shape, spec))
-    target = mode.rules.spec(terms[0].product.rows + terms[0].product.inner)
+            parts.append(_added_over_devices(mode, group, axes, shape, spec))
+    target = mode.rules.spec(first.rows + first.inner)
     return reduce(jnp.add, (mode.pin(part, target) for part in parts))
 
 

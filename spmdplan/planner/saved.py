@@ -158,4 +158,5 @@ def _subject(model: Mapping[str, Any] | None, cluster: Mapping[str, Any]) -> dic
     subject = {f"{table}.{key}": model[key] if model else None for key, table in _MODEL_KEYS.items()}
     if model:
         subject |= {f"model.{key}": value for key, value in model["sizes"].items()}
+        subject["lora.rank"] = (model.get("lora") or {}).get("rank")
     return subject | {f"cluster.{key}": cluster[key] for key in _CLUSTER_KEYS}

@@ -1,6 +1,7 @@
 """A plan as plain text. The pictures of a plan take their words from here too."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -66,6 +67,10 @@ def facts(plan: PlanReport) -> Iterator[tuple[str, str]]:
     """The labelled lines under the title."""
     if model := plan.model:
         yield "model", _sizes_text(model)
+        if lora := model.lora:
+            targets = ", ".join(lora.targets) if lora.targets else "every matrix of the blocks"
+            trained = sum(math.prod(own.shape) for own in plan.shardings.values() if "lora" in own.dimensions)
+            yield "LoRA", f"rank {lora.rank}, alpha {lora.alpha:g}, on {targets}: {trained:,} parameters are trained"
         tokens = f"{model.global_batch:,} x {model.seq_len:,} tokens"
         yield "batch", ", ".join([tokens, model.precision, *plan.kernels])
     if found := [_stack_text(stack) for stack in plan.stacks if stack.found]:

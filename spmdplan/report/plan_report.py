@@ -18,6 +18,16 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
+class LoraDescription:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...] | None  # None for every matrix of the blocks but a router
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"targets": self.targets and list(self.targets)}
+
+
+@dataclass(frozen=True)
 class ModelDescription:
     """The model and the batch that a config asks for."""
 
@@ -33,9 +43,11 @@ class ModelDescription:
     gradient_dtype: str
     config: str | None = None
     revision: str | None = None  # the commit of `pretrained` or `config`, if that is on the hub
+    lora: LoraDescription | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"sizes": copy.deepcopy(dict(self.sizes)), "overridden": list(self.overridden)}
+        copies = {"sizes": copy.deepcopy(dict(self.sizes)), "overridden": list(self.overridden)}
+        return vars(self) | copies | {"lora": self.lora and self.lora.to_dict()}
 
 
 @dataclass(frozen=True)

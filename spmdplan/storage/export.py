@@ -1,53 +1,69 @@
-"""Writes a checkpoint as a Hugging Face folder, one tensor at a time."""
+"""Writes a checkpoint as a Hugging Face folder."""
 
-import json
-import math
 import os
 import shutil
-import struct
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import jax.numpy as jnp
-import numpy as np
+from typing import Any
 
 from spmdplan.config.load import Config
+from spmdplan.data.hub import read_json
 from spmdplan.data.tokenizer import Tokenizer
 from spmdplan.errors import InputError
-from spmdplan.layout.rules import Shape
-from spmdplan.nn.hub import HubTensor
-from spmdplan.storage.checkpoint import Reader
+from spmdplan.storage import lora_export
 from spmdplan.storage.portable import PARAMS
-from spmdplan.storage.pretrained import INDEX, SINGLE, hub_tensors
+from spmdplan.storage.pretrained import hub_tensors
 from spmdplan.storage.stored_run import StoredRun
+from spmdplan.storage.tensor_files import Arrays, write_json, write_tensors
 
-FILE_BYTES = 5 * 10**9
-_CODES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}
-
-
-class _Entry(NamedTuple):
-    name: str
-    tensor: HubTensor
-    at: tuple[int, ...]  # the layer of the stored stack and the expert, as far as it has them
-    shape: Shape
-    dtype: str
-    size_bytes: int
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
 
 
 def export(
     stored: StoredRun, tokenizer: Tokenizer | None, dest: Path, dtype: str, adapter: bool, base: str | None
 ) -> None:
-    """No file appears in `dest` until every file has been written."""
-    config, reader = stored.config(), stored.reader
-    model = config.model
-    if model.build.hub is None:
-        raise InputError(f"model.family = {model.family!r} does not say how Hugging Face stores it")
-    parameters = [name.removeprefix(PARAMS) for name in reader.about["arrays"] if name.startswith(PARAMS)]
-    tensors = hub_tensors(model, parameters)
-    settings = _settings(config, reader, tokenizer, dtype)
+    """With `adapter`, a LoRA run is not merged into its base. `base` says where that is, if it has moved."""
+    config = stored.config()
+    if config.model.build.hub is None:
+        raise InputError(f"model.family = {config.model.family!r} does not say how Hugging Face stores it")
+    if (adapter or base) and not stored.is_lora:
+        raise InputError(
+            f"{stored.folder.path} trained the whole model, so leave out --{'adapter' if adapter else 'base'}"
+        )
+    settings = _settings(config, stored, tokenizer, dtype)
+    if adapter:
+        tensors, arrays, peft_settings = lora_export.adapter(stored, base)
+    else:
+        arrays = lora_export.merged(stored, base) if stored.is_lora else _saved(stored)
+        tensors = hub_tensors(config.model, arrays.shapes)
+    with _drafted(dest) as draft:
+        if adapter:
+            write_tensors(tensors, arrays, draft, dtype, lora_export.WEIGHTS)
+            write_json(draft / lora_export.CONFIG, peft_settings)
+        else:
+            write_tensors(tensors, arrays, draft, dtype)
+            write_json(draft / _CONFIG, settings)
+        if tokenizer:
+            tokenizer.save(draft)
+        if (path := draft / _GENERATION).exists():  # generation reads this one in place of config.json
+            own = read_json(path)
+            ends = _joined_ids(own.get("eos_token_id"), _as_list(settings["eos_token_id"]))
+            write_json(path, own | {"eos_token_id": ends})
+
+
+def _saved(stored: StoredRun) -> Arrays:
+    reader = stored.reader
+    shapes = {
+        name.removeprefix(PARAMS): reader.shape(name) for name in reader.about["arrays"] if name.startswith(PARAMS)
+    }
+    return Arrays(shapes, lambda path, *layer: reader.read(PARAMS + path, *layer))
+
+
+@contextmanager
+def _drafted(dest: Path) -> Iterator[Path]:
+    """A folder to write in. No file appears in `dest` until every file has been written."""
     try:
         if os.path.lexists(dest) and (not dest.is_dir() or any(dest.iterdir())):
             raise InputError(f"{dest} exists and is not an empty folder; give another name")
@@ -55,13 +71,10 @@ def export(
         draft = (dest if dest.exists() else dest.parent) / f".export-{uuid.uuid4().hex}"
         draft.mkdir(parents=True)
         try:
-            _write_weights(tensors, reader, draft, dtype)
-            _write_json(draft / "config.json", settings)
-            if tokenizer:
-                tokenizer.save(draft)
+            yield draft
             if dest.exists():
-                for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):  # config.json last
-                    path.rename(dest / path.name)
+                for path in sorted(draft.iterdir(), key=lambda path: path.name in (_CONFIG, lora_export.CONFIG)):
+                    path.rename(dest / path.name)  # the config last
             else:
                 draft.rename(dest)
         finally:
@@ -70,63 +83,25 @@ def export(
         raise InputError(f"cannot write {dest}: {error.strerror}") from None
 
 
-def _settings(config: Config, reader: Reader, tokenizer: Tokenizer | None, dtype: str) -> dict[str, Any]:
+def _settings(config: Config, stored: StoredRun, tokenizer: Tokenizer | None, dtype: str) -> dict[str, Any]:
     """The entries of config.json. A fine-tuned model keeps some from the model that it started from."""
-    hub = config.model.build.hub
+    hub, about = config.model.build.hub, stored.reader.about
     settings = hub.config(config.model.sizes, config.data.seq_len)
     settings |= {"model_type": hub.model_type_of(config.model.sizes), "dtype": dtype, "torch_dtype": dtype}
-    settings |= {"bos_token_id": tokenizer and tokenizer.begin, "eos_token_id": tokenizer and tokenizer.end}
-    kept = dict((reader.about["pretrained"] or {}).get("kept", {}))
+    kept = dict((about["pretrained"] or {}).get("kept", {}))
     if length := kept.get("max_position_embeddings"):
         kept["max_position_embeddings"] = max(length, config.data.seq_len)
-    return settings | kept
+    begin = tokenizer.begin if tokenizer and tokenizer.begin is not None else kept.get("bos_token_id")
+    taught = [*about.get("data", {}).get("end_ids", ()), config.data.end_id, tokenizer.end if tokenizer else None]
+    return settings | kept | {"bos_token_id": begin, "eos_token_id": _joined_ids(kept.get("eos_token_id"), taught)}
 
 
-def _write_weights(tensors: Sequence[HubTensor], reader: Reader, folder: Path, dtype: str) -> None:
-    shapes = {path: reader.shape(PARAMS + path) for tensor in tensors for path in tensor.paths}
-    files: list[list[_Entry]] = [[]]
-    for tensor in tensors:
-        shape, own_dtype = tensor.shape(shapes), "float32" if tensor.is_float32 else dtype
-        size = math.prod(shape) * jnp.dtype(own_dtype).itemsize
-        for index in tensor.indices(shapes):
-            if files[-1] and sum(entry.size_bytes for entry in files[-1]) + size > FILE_BYTES:
-                files.append([])
-            files[-1].append(_Entry(tensor.name_at(*index), tensor, index, shape, own_dtype, size))
-
-    @lru_cache(maxsize=1)  # a layer's experts are read together, since one checksum covers them, and written in turn
-    def read(paths: tuple[str, ...], *layer: int) -> list[np.ndarray]:
-        return [reader.read(PARAMS + path, *layer) for path in paths]
-
-    file_of: dict[str, str] = {}
-    for number, entries in enumerate(files, 1):
-        name = SINGLE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-        _write_file(folder / name, entries, read)
-        file_of |= {entry.name: name for entry in entries}
-    total = sum(entry.size_bytes for entries in files for entry in entries)
-    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": file_of})
+def _joined_ids(entry: Any, more: Sequence[int | None]) -> int | list[int] | None:
+    """An `eos_token_id` that has these ids too. Any that it lacked come first, for programs that take only one."""
+    known = _as_list(entry)
+    ids = [*dict.fromkeys(own for own in more if own is not None and own not in known), *known]
+    return entry if ids == known else ids[0] if len(ids) == 1 else ids
 
 
-def _write_file(path: Path, entries: Sequence[_Entry], read: Callable[..., list[np.ndarray]]) -> None:
-    """Writes the format directly, because the safetensors library needs all of a file's tensors in memory at once."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    start = 0
-    entries = sorted(entries, key=lambda entry: -jnp.dtype(entry.dtype).itemsize)  # so that each one is aligned
-    for entry in entries:
-        end = start + entry.size_bytes
-        header[entry.name] = {"dtype": _CODES[entry.dtype], "shape": entry.shape, "data_offsets": [start, end]}
-        start = end
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for entry in entries:
-            parts = [layer[entry.at[1:]] for layer in read(entry.tensor.paths, *entry.at[:1])]
-            with np.errstate(over="ignore"):
-                values = np.ascontiguousarray(entry.tensor.joined(parts), jnp.dtype(entry.dtype))
-            if entry.dtype == "float16" and not np.isfinite(values).all():
-                raise InputError(f"{entry.name} is too large for float16; use bfloat16 or float32")
-            file.write(values.view(np.uint8).data)
-
-
-def _write_json(path: Path, document: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+def _as_list(entry: Any) -> list[int]:
+    return entry if isinstance(entry, list) else [] if entry is None else [entry]

@@ -1,7 +1,7 @@
 """The state in a form that is the same under every layout: the user's own arrays, unpadded, by the user's paths."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +34,9 @@ class _Group(NamedTuple):
 class Portable:
     """An array with no entries is left out, since Orbax takes none, and is made again when the state is read."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, unsaved: Collection[str] = ()) -> None:
+        """The weights whose paths are `unsaved` are kept elsewhere, as the base of a LoRA run is."""
+        self._unsaved = {PARAMS + path for path in unsaved}
         self._program, self._storage, self._written = program, program.state_layout, program.written
         abstract, objective = self._storage.abstract(), program.objective
         self._stored, self._structure = jax.tree.flatten(abstract)
@@ -57,6 +59,8 @@ class Portable:
     def entries(self, state: State) -> dict[str, Entry]:
         entries, leaves = dict[str, Entry](), jax.tree.leaves(state)
         for bundle, names, places in self._groups:
+            if names[0] in self._unsaved:
+                continue
             stored = {name: leaves[index] for name, index in places.items()}
             if bundle is None and not self._program.objective.is_found and self._storage.may_hold_layers(stored[""]):
                 raise InputError(
@@ -69,11 +73,13 @@ class Portable:
             entries |= {name: _entry(x, is_stacked, is_copy) for name, x in zip(names, arrays) if x.size}
         return entries
 
-    def state(self, reader: Reader) -> State:
-        """The saved state. The loss scale starts anew if only one of the saved job and this job scales its loss."""
-        read = {
-            group.leaves[name]: x for group in self._groups for name, x in self._read(reader.sharded, group).items()
-        }
+    def state(self, reader: Reader, source: Source | None = None) -> State:
+        """The saved state. The loss scale starts anew if only one of the saved job and this job scales its loss.
+
+        `source` takes the place of the reader's own, where some weights are not saved.
+        """
+        source = source or reader.sharded
+        read = {group.leaves[name]: x for group in self._groups for name, x in self._read(source, group).items()}
         state = jax.tree.unflatten(self._structure, [read[index] for index in range(len(read))])
         # In a checkpoint without this record, only a scale other than 1 shows that the loss was scaled.
         was_scaled = reader.about.get("is_loss_scaled", state.loss_scale.item() != 1)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,10 +84,12 @@ class Pretrained:
             with self._opened(file) as opened:
                 for stored in opened.keys():  # noqa: SIM118 (it is no dict)
                     self._register(file, stored, opened.get_slice(stored), wanted)
+        head, table = self._hub.tied_head, self._hub.tied_table
+        if head not in wanted and head in self._homes:  # a tied table may be stored under either name
+            self._homes.setdefault(table, self._homes[head])
         if missing := [name for name in wanted if name not in self._homes]:
             others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise self._error(f"it lacks {missing[0]}{others}")
-        head, table = self._hub.tied_head, self._hub.tied_table
         if head not in wanted and head in self._homes and not np.array_equal(self._read(head), self._read(table)):
             raise self._error(f"config.json ties {head} to {table}, and they differ; set tie_word_embeddings to false")
         self._names = list(wanted)
@@ -103,10 +106,7 @@ class Pretrained:
 
     def sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
         path = name.removeprefix(PARAMS)
-        tensor = self._tensor_of[path]
-
-        def read(*index: int) -> np.ndarray:
-            return tensor.part(path, self._read(tensor.name_at(*index)), self._shapes)
+        tensor, read = self._tensor_of[path], partial(self.read, path)
 
         def placed(sharding: Any, *layer: int) -> jax.Array:
             shape = like.shape[len(layer) :]
@@ -129,12 +129,19 @@ class Pretrained:
             stack = insert(stack, placed(one_layer, layer), np.int32(layer)).block_until_ready()
         return stack
 
+    def read(self, path: str, *layer: int) -> np.ndarray:
+        """On the host, a parameter or one layer of a stack, in the dtype of its file."""
+        tensor = self._tensor_of[path]
+        if tensor.depth == len(layer):
+            return tensor.part(path, self._read(tensor.name_at(*layer)), self._shapes)
+        return np.stack([self.read(path, *layer, expert) for expert in range(self._shapes[path][len(layer)])])
+
     def _files(self) -> list[Path]:
         if single := optional_file(self._source, SINGLE, self._revision):
             return [single]
         if not (index := optional_file(self._source, INDEX, self._revision)):
             raise self._error(
-                f"neither {SINGLE} nor {INDEX} can be had, and pickled weights are never loaded; "
+                f"it has neither {SINGLE} nor {INDEX}, and pickled weights are never loaded; "
                 "for its sizes with random weights, name it as model.config instead"
             )
         homes = read_json(index).get("weight_map")
@@ -150,7 +157,8 @@ class Pretrained:
             if self._hub.skips(stored, self._settings):
                 return
             raise self._error(f"it holds {stored}, for which the model of its config.json has no place")
-        shape, members = self._joined[name] if name in self._joined else (wanted.get(name), {name: None})
+        like = name if name in wanted else self._hub.tied_table  # a tied head has its table's shape
+        shape, members = self._joined[name] if name in self._joined else (wanted.get(like), {name: None})
         if twice := [member for member in members if member in self._homes]:
             raise self._error(f"it holds {twice[0]} twice")
         if entry.get_dtype() not in _DTYPES:

@@ -10,15 +10,19 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from spmdplan.config.base import pretrained_base
 from spmdplan.config.load import Config, load
+from spmdplan.data.hub import is_local
 from spmdplan.data.tokenizer import BYTES, Tokenizer, open_tokenizer
 from spmdplan.errors import InputError
 from spmdplan.model.objective import Objective
 from spmdplan.storage.checkpoint import Reader
+from spmdplan.storage.lora_base import LoraBase
 from spmdplan.storage.portable import Source
 from spmdplan.storage.run_folder import Folder
 
 _SETTABLE = ("data", "cluster", "parallel", "train.precision", "train.global_batch")
+_MOVED_BASE = "model.pretrained"  # which can be set on a LoRA run
 
 
 class _Fingerprints(BaseModel):
@@ -38,6 +42,18 @@ class _Origin(BaseModel):
     kept: dict[str, Any]
 
 
+class _BaseArray(BaseModel):
+    dtype: str
+    checksums: list[int]
+
+
+class _Base(BaseModel):
+    version: int
+    source: str | None
+    commit: str | None
+    arrays: dict[str, _BaseArray]
+
+
 class _Description(BaseModel):
     """The entries that `train` adds to a checkpoint's description, and that later commands rely on."""
 
@@ -45,6 +61,7 @@ class _Description(BaseModel):
     identity: _Fingerprints
     config: _Tables
     pretrained: _Origin | None
+    base: _Base | None = None
 
 
 class StoredRun:
@@ -61,7 +78,9 @@ class StoredRun:
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         """The run's config, with the run's copy of the tokenizer, no pins, and no dropout."""
-        overrides, tables = overrides or {}, self.reader.about["config"]
+        overrides, tables = dict(overrides or {}), self.reader.about["config"]
+        if self.is_lora:
+            overrides.pop(_MOVED_BASE, None)
         if fixed := [key for key in overrides if not any(key == own or key.startswith(f"{own}.") for own in _SETTABLE)]:
             raise InputError(f"{fixed[0]} cannot be set on a stored run; these can: {', '.join(_SETTABLE)}")
         data = tables["data"] | {"tokenizer": self._tokenizer_source()}
@@ -71,8 +90,26 @@ class StoredRun:
         return replace(config, model=replace(config.model, sizes=replace(config.model.sizes, dropout=0.0)))
 
     def source(self, objective: Objective, overrides: Mapping[str, Any] | None) -> Source:
-        """Reads the model's weights."""
-        return self.reader.sharded
+        """Reads the model's weights: from the checkpoint, and for a LoRA run from its base too."""
+        if not self.is_lora:
+            return self.reader.sharded
+        return self.base(objective.shapes, (overrides or {}).get(_MOVED_BASE)).beside(self.reader.sharded)
+
+    @property
+    def is_lora(self) -> bool:
+        return "base" in self.reader.about
+
+    def base(self, shapes: Mapping[str, Any], moved_to: str | None) -> LoraBase:
+        """That of a LoRA run, for the adapted model's shapes."""
+        config, record = self.config(), self.reader.about["base"]
+        if source := str(moved_to or record["source"] or ""):
+            try:
+                found = pretrained_base(source, None if is_local(source) else record["commit"])
+            except InputError as error:
+                advice = f"give export --base, or eval and sample --set {_MOVED_BASE}=, with its new place"
+                raise InputError(f"the base of {self.folder.path}: {error}; if it has moved, {advice}") from None
+            config = replace(config, model=replace(config.model, pretrained=source, base=found))
+        return LoraBase(config, shapes, record)
 
     def tokenizer(self) -> Tokenizer | None:
         source = self._tokenizer_source()

@@ -1,6 +1,7 @@
 """What a config trains: its model, loss and optimizer, in the form that `parallelize` takes."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,10 @@ import numpy as np
 
 from spmdplan.config.load import Config
 from spmdplan.data.batches import positions_in_documents
-from spmdplan.report.plan_report import ModelDescription
+from spmdplan.nn.language_model import exit_with_z_loss
+from spmdplan.nn.lora import without_updates
+from spmdplan.report.plan_report import LoraDescription, ModelDescription
+from spmdplan.storage.lora_base import adapters_of
 from spmdplan.training.optimizer import optimizer_of
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
@@ -24,10 +28,20 @@ def precision_of(config: Config, platform: str) -> str:
 def objective_of(config: Config, precision: str) -> dict[str, Any]:
     """The arguments of `Objective`."""
     model, stages = config.model, config.model.build.stages_for(config.model.sizes)
+    adapters, dtype = adapters_of(config), DTYPES[precision]
+    if adapters:
+        stages = without_updates(stages)
+    if config.train.z_loss:
+        stages = replace(stages, exit=partial(exit_with_z_loss, config.train.z_loss))
+
+    def init(key: jax.Array) -> Any:
+        plain = model.build(model.sizes, key, dtype)
+        return adapters.added_to(plain, key, dtype) if adapters else plain
+
     tokens = jax.ShapeDtypeStruct((config.train.global_batch, config.data.seq_len), jnp.int32)
     fields = ["inputs", "targets", "positions"] if config.data.mask_documents else ["inputs", "targets"]
     return {
-        "init": lambda key: model.build(model.sizes, key, DTYPES[precision]),
+        "init": init,
         "loss": stages.loss,
         "optimizer": optimizer_of(config.optimizer, config.train.steps or 1),
         "batch": dict.fromkeys(fields, tokens),
@@ -61,4 +75,11 @@ def description_of(config: Config, precision: str) -> ModelDescription:
         mask_documents=config.data.mask_documents,
         precision=precision,
         gradient_dtype=config.train.gradient_dtype,
+        lora=_lora_description(config),
     )
+
+
+def _lora_description(config: Config) -> LoraDescription | None:
+    if not (adapters := adapters_of(config)):
+        return None
+    return LoraDescription(adapters.rank, adapters.scale * adapters.rank, adapters.targets)

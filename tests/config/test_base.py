@@ -112,7 +112,7 @@ def hub(monkeypatch):
 
     def download(name, file, revision):
         if name != "org/model" or not (path := Path("snapshots", refs.get(revision, revision), file)).exists():
-            raise OSError("not found")
+            raise huggingface_hub.errors.EntryNotFoundError("not found")
         return str(path)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

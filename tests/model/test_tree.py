@@ -151,7 +151,7 @@ def test_frozen_weights_are_sharded_and_get_no_gradient_decay_or_moments(stages)
     np.testing.assert_array_equal(after.base[...], before.base[...])
     assert (after.scale[...] != 1).all()
     assert ["fsdp"] in plan["shardings"]["base"]["spec"]
-    assert "not trained, and kept as init made them: base" in plan["notes"]
+    assert "not trained, and kept as they start: base" in plan["notes"]
     assert not [c for c in plan["collectives"] if "gradient of base" in c["why"]]
     assert list(job.verify().to_dict()["gradient_errors"]) == ["scale"]
     assert job.verify()

@@ -91,7 +91,7 @@ def test_a_sample_continues_the_prompt_past_the_context_and_repeats_with_its_see
 
 @pytest.mark.every_jax
 def test_an_export_in_several_files_is_streamed_back_into_any_layout(run, monkeypatch):
-    monkeypatch.setattr("spmdplan.storage.export.FILE_BYTES", 50_000)
+    monkeypatch.setattr("spmdplan.storage.tensor_files.FILE_BYTES", 50_000)
     assert len(list(spmdplan.export(run.out, "hub").glob("model-*-of-*.safetensors"))) > 2
     pins = PLAIN | {"tp": 3, "pp": 2, "virtual_stages": 2, "microbatches": 2}
     tuned = spmdplan.train(fine_tuning(optimizer={"lr": 0}, cluster={"devices": 6}, parallel=pins))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from spmdplan.layout.axes import Axes
-from spmdplan.ops.expert_kernels.local import Gradients, LocalExperts, Matrices, Tokens, no_gradients
+from spmdplan.ops.expert_kernels.local import Gradients, LocalExperts, Matrices, Tokens
 from spmdplan.ops.expert_kernels.queues import Lineup, Places, Queues
 from spmdplan.ops.expert_kernels.room import OVERFLOW
 
@@ -64,7 +64,7 @@ class Exchange:
             rows, shares = self.fetch_gradients(made.rows, made.shares, places)
             return Gradients(sums.rows + rows, sums.shares + shares, made.weights)
 
-        return self._over_later_rounds(tokens, queues, visit, no_gradients(tokens, weights))
+        return self._over_later_rounds(tokens, queues, visit, self.local.no_gradients(tokens, weights))
 
     def _over_later_rounds(self, tokens: Tokens, queues: Queues, visit: Callable[..., Any], start: Any) -> Any:
         room = self.local.room

@@ -37,7 +37,7 @@ class Opened(NamedTuple):
 class Gradients(NamedTuple):
     rows: jax.Array
     shares: jax.Array
-    weights: Matrices  # float32
+    weights: Matrices | None  # float32; None if they are not trained
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class LocalExperts:
     room: Room
     activation: Callable[[jax.Array], jax.Array]
     kernel: str  # "batched", "megablox", or "interpreted" for megablox away from a TPU
+    is_trained: bool = True
 
     @property
     def may_overflow(self) -> bool:
@@ -100,8 +101,10 @@ class LocalExperts:
             (at, choice), own = jnp.divmod(entries, tokens.choices.shape[1]), _of_expert(weights, expert)
             rows, shares, own_dy = taken(tokens.rows, at), taken(tokens.shares.ravel(), entries), taken(dy, at)
             hidden, dopened, dshares = self.through_hidden(_ONE, _opened(rows, own), shares, own_dy, own.down)
-            pairs = zip(gradient_operands(rows, hidden, dopened, own_dy), _of_expert(sums.weights, expert))
-            totals = Matrices._make(_ONE.weight_gradient(*operands, earlier) for operands, earlier in pairs)
+            totals = None
+            if sums.weights:
+                pairs = zip(gradient_operands(rows, hidden, dopened, own_dy), _of_expert(sums.weights, expert))
+                totals = Matrices._make(_ONE.weight_gradient(*operands, earlier) for operands, earlier in pairs)
             return Gradients(
                 sums.rows.at[at].add(input_gradient(_ONE, dopened, own.gate, own.up), mode="drop"),
                 sums.shares.at[at, choice].add(dshares, mode="drop"),
@@ -110,8 +113,12 @@ class LocalExperts:
                 ),
             )
 
-        start = no_gradients(tokens, weights)
+        start = self.no_gradients(tokens, weights)
         return self._over_tiles(queues, first, visit, start._replace(weights=dweights or start.weights))
+
+    def no_gradients(self, tokens: Tokens, weights: Matrices) -> Gradients:
+        dweights = Matrices._make(jnp.zeros(x.shape, jnp.float32) for x in weights) if self.is_trained else None
+        return Gradients(jnp.zeros_like(tokens.rows), jnp.zeros_like(tokens.shares), dweights)
 
     def _over_tiles(self, queues: Queues, first: int, visit: Callable[..., Any], start: Any) -> Any:
         size = self.room.tile
@@ -136,11 +143,6 @@ def gradient_operands(
 ) -> list[tuple[jax.Array, jax.Array]]:
     """For each of the three matrices: its input, and the gradient of its result."""
     return [(rows, dopened.gate), (rows, dopened.up), (hidden, dy)]
-
-
-def no_gradients(tokens: Tokens, weights: Matrices) -> Gradients:
-    dweights = Matrices._make(jnp.zeros(x.shape, jnp.float32) for x in weights)
-    return Gradients(jnp.zeros_like(tokens.rows), jnp.zeros_like(tokens.shares), dweights)
 
 
 def _opened(rows: jax.Array, expert: Matrices) -> Opened:

@@ -75,7 +75,7 @@ class OnMesh:
                 y = run(exchange.forward_later, own, outgoing.queues, y, cast)
         return self._joined(y, tokens.rows), Saved(tokens, weights, outgoing, arrived, seats, opened)
 
-    def backward(self, saved: Saved, dy: jax.Array) -> tuple[Tokens, Matrices]:
+    def backward(self, saved: Saved, dy: jax.Array) -> tuple[Tokens, Matrices | None]:
         """The overflow comes first. Each weight's gradient is then whole when its matmul ends, and can be sent off."""
         local, exchange, run = self._local, self._exchange, self._run
         tokens, weights, outgoing, arrived, seats, opened = saved
@@ -105,10 +105,10 @@ class OnMesh:
         if exchange and outgoing:
             dtokens = _plus(run(exchange.fetch_gradients, *dtokens, outgoing.places), later)
         pairs = zip(gradient_operands(rows, hidden, dopened, seated_dy), dweights or [None] * 3)
-        totals = [run(of_weight, seats, *operands, earlier) for operands, earlier in pairs]
+        totals = [run(of_weight, seats, *operands, earlier) for operands, earlier in pairs if local.is_trained]
 
         joined: Any = self._joined(dtokens[0], tokens.rows), None, self._joined(dtokens[1], tokens.shares)
-        return Tokens(*joined), Matrices(*map(self._summed, totals, weights, self._weights))
+        return Tokens(*joined), Matrices(*map(self._summed, totals, weights, self._weights)) if totals else None
 
     def _cast(self, weights: Matrices, dtype: jnp.dtype) -> Any:
         pairs = zip(weights, self._weights)

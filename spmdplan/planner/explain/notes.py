@@ -176,7 +176,7 @@ def _untrained(pricer: Pricer) -> Iterator[str]:
         yield f"updated by their blocks and not by the optimizer: {listed(objective.block_state)}"
     frozen = [path for path in objective.frozen if path not in objective.block_state]
     if kept := [*frozen, *constant, *objective.settings]:
-        yield f"not trained, and kept as init made them: {listed(kept)}"
+        yield f"not trained, and kept as they start: {listed(kept)}"
     if objective.overwritten:
         yield f"the loss writes to these trained arrays, and that is not kept: {listed(objective.overwritten)}"
     if unreached := pricer.graph.unreached:
