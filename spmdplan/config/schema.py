@@ -262,6 +262,8 @@ def unknown_key(key: str, table: str, known: Iterable[str]) -> str:
     advice = f"did you mean {homes[0]}.{key}?" if homes else suggest(key, known, f"{table}." if table else "")
     if table not in ("", "model") and (meant := next((ours for word, ours in _BY_WORD.items() if word in key), None)):
         advice = f"did you mean {meant}?"
+    if (table, key) == ("lora", "r"):
+        advice = "did you mean lora.rank?"
     return f"{table}.{key} is not a key; {advice}" if table else f"{key} is not a table; {advice}"
 
 

@@ -82,8 +82,8 @@ class Cuts:
             return f"no dimension of the batch with more than one entry is named {name}"
         if state := [path for path in self._objective.updated if path not in self._objective.counters]:
             return f"the loss updates {state[0]}"
-        if head.aux and name != BATCH:
-            return "the loss returns aux"
+        if name != BATCH and any(tensor.shape for tensor in head.aux):
+            return "the loss returns aux that is not only scalars"
         if self.draws_for_whole_batch and not self._may_redraw:
             return "the loss draws random numbers for the batch as a whole"
         try:

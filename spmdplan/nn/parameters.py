@@ -60,7 +60,7 @@ def names_of(parameter: nnx.Param) -> tuple[str, ...]:
     """A parameter's logical names. One layer's slice of a stack still carries the whole stack's."""
     if not (names := parameter.get_metadata().get("out_sharding")):
         raise InputError(f"a parameter of shape {parameter.shape} has no logical names; make it with nn.Scope")
-    return tuple(names)[-parameter.get_value().ndim :]
+    return tuple(names)[-parameter.ndim :]
 
 
 def table_of(parameter: nnx.Param) -> tuple[jax.Array, tuple[str, ...]]:

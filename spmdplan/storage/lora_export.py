@@ -1,6 +1,6 @@
 """A LoRA run's weights for export: merged into their base, or alone and as PEFT names them."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -73,11 +73,10 @@ def adapter(stored: StoredRun, moved_to: str | None) -> tuple[list[HubTensor], A
     return [factor for tensor in chosen for factor in _factors(tensor)], Arrays(shapes, read), settings
 
 
-def _peft_targets(adapters: Adapters, trained: Iterable[HubTensor]) -> tuple[str, ...]:
-    """transformers joins each expert's gate and up, and PEFT adapts both or neither. So the other gets zeros."""
-    trained = list(trained)
-    joined = {tensor.fused.name for tensor in trained if tensor.fused}
-    partners = [own for own in adapters.matrices if own.fused and own.fused.name in joined and own not in trained]
+def _peft_targets(adapters: Adapters, trained: Sequence[HubTensor]) -> tuple[str, ...]:
+    """PEFT loads the adapters of an expert's gate or up only with those of its other matrices, which get zeros."""
+    is_joined = any(tensor.fused and tensor.fused.parts > 1 for tensor in trained)
+    partners = [own for own in adapters.matrices if is_joined and own.fused and own not in trained]
     return tuple({*(adapters.targets or map(short_name, trained)), *map(short_name, partners)})
 
 

@@ -13,6 +13,7 @@ from spmdplan import nn
 from spmdplan.layout.cluster import Chip, find_hardware
 from spmdplan.layout.mesh import chip_of
 from spmdplan.layout.rules import Rules
+from spmdplan.nn.loss import with_z_loss
 from spmdplan.ops import cross_entropy as loss_module
 from spmdplan.ops.attention import choose_kernel
 from spmdplan.ops.attention_kernels.blockwise import blockwise
@@ -88,6 +89,28 @@ def test_the_chunked_loss_on_a_padded_vocabulary_matches_the_plain_one(room, cut
     sharded = value_and_gradients(partial(total, Sharded(mesh, Rules((("vocab", ("tp",)),)))), x, table)
     for got, wanted in zip(sharded, value_and_gradients(partial(total, None), x, table)):
         np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-4)
+
+
+def test_z_loss_adds_its_gradient_and_leaves_the_loss_as_the_cross_entropy():
+    x, table = RNG.normal(size=(3, 7, 8)).astype("f4"), RNG.normal(size=(50, 8)).astype("f4")
+    targets = RNG.integers(-20, 50, (3, 7))
+    mode = Sharded(Mesh(np.array(jax.devices()[:3]), ("tp",)), Rules((("vocab", ("tp",)),)))
+
+    def ours(x, table):
+        with use_mode(mode):
+            weight = nnx.Param(table, out_sharding=("vocab", "embed"), eager_sharding=False)
+            loss, means = with_z_loss(x, weight, targets, None, 5.0, 0.1)
+        return loss.sum / loss.weight, (loss.sum / loss.weight, means["z_squares"] / means["z_weight"])
+
+    def written_out(x, table):
+        logits = 5 * jnp.tanh(x @ table.T / 5)
+        log_total = jax.nn.logsumexp(logits, -1)
+        picked = jnp.take_along_axis(logits, np.maximum(targets, 0)[..., None], -1)[..., 0]
+        loss, squares = (own.mean(where=targets >= 0) for own in (log_total - picked, log_total**2))
+        return loss + 0.1 * squares, (loss, squares)
+
+    got, wanted = (jax.jit(jax.grad(own, (0, 1), has_aux=True))(x, table) for own in (ours, written_out))
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6), got, wanted)
 
 
 def test_dropout_keeps_the_mean_and_repeats_no_mask():

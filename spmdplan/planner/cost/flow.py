@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from spmdplan.graph.ops import Op, Segment, Tensor
+from spmdplan.layout.axes import EXPERTS
 
 _MAX_FUSED_INPUTS = 4
 SLICES = ("slice_of_stack", "dynamic_slice")
@@ -80,7 +81,9 @@ class Flow:
                 for tensor in op.inputs:
                     if len(self.users[tensor]) == 1 and (tensor.shape or not op.outputs[0].shape):
                         tails[tensor] = tails[op.outputs[0]]
-        return tails
+        # Where experts' matrices are computed from parameters, a replica takes its own gradient of them back to those.
+        made = (tensor for op in self.segment.backward if op.kernel and op.kernel.shares_out for tensor in op.outputs)
+        return dict.fromkeys((tensor for tensor in made if EXPERTS in tensor.names), "") | tails
 
     def _fuse(self) -> list[Launch]:
         ops = [op for op in self.segment.ops if op.outputs[0] not in self._source]
