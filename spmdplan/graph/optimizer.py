@@ -1,4 +1,4 @@
-"""What the planner needs to know of an optimizer: its state's size, and whether layers may be reordered."""
+"""What the planner needs to know of an optimizer: its state's size, its matmuls, and whether layers may be reordered."""
 
 import math
 from collections import Counter
@@ -10,6 +10,8 @@ import jax
 
 from spmdplan.graph.flatten import flatten, tensor_of
 from spmdplan.graph.ops import Op
+from spmdplan.layout.matrices import Matrices
+from spmdplan.model.matrix_optimizer import MatrixOptimizer
 from spmdplan.model.objective import Objective
 
 
@@ -31,12 +33,34 @@ def optimizer_state(objective: Objective) -> OptimizerState:
     return OptimizerState(moments, other)
 
 
+@dataclass(frozen=True)
+class MatrixWork:
+    """What the optimizer does with each of a weight's matrices."""
+
+    matrices: Matrices
+    count: int
+    sides: tuple[int, int]
+    matmuls: list[tuple[int, int, int, int]]  # count, m, n and k
+
+
+def matrix_work(objective: Objective) -> dict[str, MatrixWork]:
+    """By path. It is empty for an optimizer that does not declare any, which is taken to work entry by entry."""
+    optimizer, work = objective.optimizer, {}
+    if isinstance(optimizer, MatrixOptimizer):
+        for path, own in optimizer.matrices_in(objective.tree({})).items():
+            shape = objective.shapes[path].shape
+            work[path] = MatrixWork(own, own.count(shape), own.sides(shape), optimizer.matmuls(*own.sides(shape)))
+    return work
+
+
 def treats_layers_alike(objective: Objective) -> bool:
     """Whether the update is the same on a stack that is reordered and has empty places, as interleaving's is.
 
     A mean over the stack, or a rate for each layer, makes the traces at two depths differ or fail.
     Layers that the user has not stacked are apart in the optimizer's eyes, in whatever order the step holds them.
     """
+    if isinstance(objective.optimizer, MatrixOptimizer):  # which takes one matrix at a time
+        return True
     if all(bundle.arrangement.layers is None for bundle in objective.bundles):
         return True
     try:

@@ -6,6 +6,7 @@ starts and puts it back as it ends: that moves no data, and neither the model no
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +15,12 @@ import jax.numpy as jnp
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.mesh import sharding
 from spmdplan.layout.rules import Shape, Spec, padded_shape
+from spmdplan.model.matrix_optimizer import MatrixOptimizer
 from spmdplan.model.objective import Objective
 from spmdplan.model.tree import Weights
 from spmdplan.ops.modes import Sharded
 from spmdplan.passes.arrangement import Interleaving
+from spmdplan.runtime.dealing import on_the_mesh
 
 
 class State(NamedTuple):
@@ -39,6 +42,8 @@ class StateLayout:
         }
         self._order = Interleaving(layout.strategy.pp, layout.strategy.chunks)
         self.optimizer = objective.optimizer_in(self._order, lambda x: mode.pin(x, ()))
+        if isinstance(self.optimizer, MatrixOptimizer):
+            self.optimizer = self.optimizer.using(partial(on_the_mesh, layout, mode))
         self._optimizer = objective.optimizer_shapes(self.shapes)
         self.owners = objective.owners(self._optimizer, self.shapes)
 

@@ -1,39 +1,31 @@
-"""The optimizer and the schedule of a config's `[optimizer]` table."""
+"""The optimizer of a config's `[optimizer]` table."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 
 from spmdplan.config.schema import Optimizer
 from spmdplan.layout.axes import LAYERS
-
-
-def schedule_of(table: Optimizer, steps: int, xp: Any = jnp) -> Callable[[Any], Any]:
-    """The learning rate after `count` updates. With `xp=numpy` it runs on the host, and touches no device.
-
-    Warm-up rises to `lr` at its last step, and so never wastes a step on a rate of zero. The decay starts from
-    `lr` at the next step, and would reach `min_lr` one step after the last.
-    """
-
-    def rate(count: Any) -> Any:
-        done = xp.clip((count - table.warmup_steps) / max(steps - table.warmup_steps, 1), 0, 1)
-        left = {"cosine": (1 + xp.cos(np.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[table.decay]
-        warming = table.lr * (count + 1.0) / max(table.warmup_steps, 1)
-        return xp.where(count < table.warmup_steps, warming, table.lr * left + table.min_lr * (1 - left))
-
-    return rate
+from spmdplan.model.matrix_optimizer import EachMatrix, MatrixOptimizer, on_one_device
+from spmdplan.training import muon
+from spmdplan.training.schedule import schedule_of
 
 
 def optimizer_of(table: Optimizer, steps: int) -> Any:
+    chain = partial(_chain, table, steps)
+    return MatrixOptimizer(chain, muon.matrices_in, muon.matmuls) if table.name == "muon" else chain(on_one_device)
+
+
+def _chain(table: Optimizer, steps: int, each_matrix: EachMatrix) -> Any:
     """The optimizer as a chain of named parts. Checkpoints store those names, so they must not change."""
     parts = {"clip": optax.clip_by_global_norm(table.clip_norm)} if table.clip_norm else {}
     if table.name == "adamw":
         parts["adam"] = optax.scale_by_adam(table.b1, table.b2, table.eps)
+    if table.name == "muon":
+        parts |= muon.parts_of(table, each_matrix)
     if table.weight_decay:
         parts["decay"] = optax.add_decayed_weights(table.weight_decay, _matrices)
     return optax.named_chain(*parts.items(), ("rate", optax.scale_by_learning_rate(schedule_of(table, steps))))

@@ -23,8 +23,8 @@ from spmdplan.training.feed import Feed, placed_batches, require_masking
 from spmdplan.training.identity import identity_of, require_same_run
 from spmdplan.training.loop import Loop
 from spmdplan.training.metrics import MetricsFile, Recorder, Sink, tensorboard, tensorboard_writer
-from spmdplan.training.optimizer import schedule_of
 from spmdplan.training.saver import Saver
+from spmdplan.training.schedule import schedule_of
 from spmdplan.training.signals import stop_requests
 from spmdplan.training.start import Start
 

@@ -11,8 +11,8 @@ from spmdplan.config.load import load
 from spmdplan.config.schema import Optimizer
 from spmdplan.model.objective import Objective
 from spmdplan.training.loop import Loop
-from spmdplan.training.optimizer import schedule_of
 from spmdplan.training.recipe import objective_of
+from spmdplan.training.schedule import schedule_of
 from support.runs import curve, lines_of
 from support.tiny import PLAIN, ROOT, config
 

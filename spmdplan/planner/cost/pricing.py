@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from spmdplan.graph.ops import Segment
-from spmdplan.graph.optimizer import optimizer_state
+from spmdplan.graph.optimizer import matrix_work, optimizer_state
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import AXIS_NAMES, BATCH, MESH_AXES, MESH_ORDERS, ROW_AXES, SHARING_AXES, Axes
 from spmdplan.layout.cluster import Cluster
@@ -22,6 +22,7 @@ from spmdplan.planner.cost.backward_work import backward_flops
 from spmdplan.planner.cost.batch_parts import BatchParts
 from spmdplan.planner.cost.collectives import ROW_PARTS, Collective, Derivation, Piece, likeness
 from spmdplan.planner.cost.flow import Flow
+from spmdplan.planner.cost.matrix_work import MatrixPricer
 from spmdplan.planner.cost.rules import RuleBook
 from spmdplan.planner.cost.segments import Formula, SegmentPrice
 from spmdplan.planner.cost.state import StatePrice
@@ -95,6 +96,7 @@ class Pricer:
         self.book = RuleBook(graph, pinned_rules)
         self.parts = BatchParts(graph, cluster.hardware.orders_collectives)
         self._optimizer = optimizer_state(graph.objective)
+        self.matrices = MatrixPricer(matrix_work(graph.objective), cluster)
         self._depths = [stack.layers for stack in graph.objective.stacks]
         self._flows: dict[Segment, Flow] = {}
         self._formulas: dict[tuple[object, ...], Formula] = {}
@@ -144,6 +146,8 @@ class Pricer:
             # The exit runs before there are any gradients, and the entry's backward pass after the activations.
             needs[-1] -= state.memory_bytes["gradients"]
             needs[0] -= min(activations, uses[0].working_bytes) + state.gathered_bytes(uses[0].segment)
+        if state.matrices.working_bytes:  # The optimizer runs once the activations and the weights' copies are gone.
+            needs.append(state.matrices.working_bytes - activations - state.memory_bytes["weight_copies"])
         kinds = {"activations": activations, "working": max(needs)}
         return self.priced(strategy, options[order], state.memory_bytes | kinds, order)
 
@@ -161,7 +165,7 @@ class Pricer:
             for axis, spent in moving.items():
                 hides = hardware.overlaps_network or axis not in links.crossing
                 seconds[axis] += use.runs * spent * (1 - hardware.overlap * cover if hides else 1)
-        seconds["compute"] += timing.memory_seconds(self.cluster, state.update_bytes)
+        seconds["compute"] += timing.memory_seconds(self.cluster, state.update_bytes) + state.matrices.seconds
         for axis, spent in state.traffic_seconds(None, (), links).items():
             seconds[axis] += spent
         return seconds
@@ -263,7 +267,9 @@ class Pricer:
             block_parts,
         )
         if key not in self._states:
-            self._states[key] = StatePrice(self.graph, self.book, self._optimizer, strategy, replica_axes, block_parts)
+            self._states[key] = StatePrice(
+                self.graph, self.book, self._optimizer, self.matrices, strategy, replica_axes, block_parts
+            )
         return self._states[key]
 
     def best_links(self, strategy: Strategy) -> timing.Links:

@@ -11,6 +11,7 @@ from spmdplan.layout.route import Route, When, route_of
 from spmdplan.layout.rules import added_axes
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import ROW_PARTS, Collective, PartialGradient
+from spmdplan.planner.cost.matrix_work import MatrixPricer
 from spmdplan.planner.cost.placement import place
 from spmdplan.planner.cost.route_price import SUM_BYTES, RoutePrice
 from spmdplan.planner.cost.rules import RuleBook
@@ -23,6 +24,7 @@ class StatePrice:
         graph: Graph,
         book: RuleBook,
         optimizer: OptimizerState,
+        matrices: MatrixPricer,
         strategy: Strategy,
         replica_axes: Axes,
         block_parts: int,
@@ -34,6 +36,7 @@ class StatePrice:
             for path in graph.parameters
         }
         self._prices = {path: RoutePrice(path, route, strategy) for path, route in self.routes.items()}
+        self.matrices = matrices.price(self.routes, strategy)
         self._traffic: dict[Segment, list[Collective]] = {}
         self._seconds: dict[tuple[Segment | None, Axes], dict[str, float]] = {}
         self._expert_paths = graph.experts.paths
@@ -90,6 +93,7 @@ class StatePrice:
     def step_traffic(self) -> list[Collective]:
         """The collectives that run once a step."""
         found = [c for own in self._prices.values() for c in (*own.gathers(When.STEP), *own.sums(When.STEP))]
+        found += self.matrices.traffic
         if axes := self._strategy.active():
             why = "sums the loss, its weight and the gradient's norm"
             found.append(Collective("all-reduce", axes, "float32", 3 * SUM_BYTES, 1, why))

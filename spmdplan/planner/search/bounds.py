@@ -237,6 +237,8 @@ class Bounds:
         byte_seconds = memory_seconds(pricer.cluster, 1)
         splits = [ways(COMPUTE_AXES + own.axes, shape.sizes) for own in self._weights]
 
+        matrix_seconds = pricer.matrices.least_seconds(shape.devices)
+
         choices = self._space.sharings(shape, shape.microbatches)
         for sizes, sharings in itertools.groupby(choices, lambda sharing: sharing.sizes):
             mesh = Strategy(sizes, microbatches=shape.microbatches)
@@ -244,7 +246,7 @@ class Bounds:
             if may_lack_replicas and any(axis in COPY_AXES for axis in mesh.active(ROW_AXES)):
                 replicas = ()
             for sharing in sharings:
-                held, each_step, each_use = 0.0, 0.0, list[float]()
+                held, each_step, each_use = 0.0, matrix_seconds, list[float]()
                 for (stored, gradients, copied, axes), count, split in zip(self._weights, on_a_stage, splits):
                     unit = unit_cost(mesh, sharing.zero, replicas, dtype, axes)
                     held += (
