@@ -1,4 +1,4 @@
-"""What the planner needs to know of an optimizer: its state's size, its matmuls, and whether layers may be reordered."""
+"""What the planner needs to know of an optimizer: its state, its matmuls, and whether layers may be reordered."""
 
 import math
 from collections import Counter

@@ -66,4 +66,6 @@ def deal_of(place: Placement, matrices: Matrices, strategy: Strategy) -> Deal:
     copy_axes = tuple(axis for axis in strategy.active(MESH_AXES) if axis not in axes_of(place.stored))
     options = [copies for copies in divisors(ways(copy_axes, sizes)) if copies <= _MOST_COPIES]
     copies = min(options, key=lambda copies: ceil_div(count, pieces * copies))
+    while copy_axes and ways(copy_axes[1:], sizes) % copies == 0:  # neighbours share the work, so it stays nearby
+        copy_axes = copy_axes[1:]
     return Deal(count, tuple(local[at] for at in matrices.dimensions), spec, pieces, copy_axes, copies)

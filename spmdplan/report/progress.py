@@ -26,7 +26,7 @@ def progress(done: int, steps: int, tokens_per_step: int) -> Iterator[Callable[[
             recent.clear()  # the first step also loads the program
         recent.append(line["step_seconds"])
         pace = sum(recent) / len(recent)
-        loss = "not finite" if line["loss"] is None else f"{line['loss']:.4f}"
+        loss = _shown(line["loss"]) + (f"  eval loss {_shown(line['eval_loss'])}" if "eval_loss" in line else "")
         left = f"{duration(max(1, (steps - line['step']) * pace))} left" if line["step"] < steps else "done"
         load = f"expert load {line['expert_load']:.2f}  " if line.get("expert_load") else ""
         return f"loss {loss}  {load}{tokens_per_step / pace:,.0f} tokens/s in all  {left}"
@@ -54,7 +54,14 @@ def progress(done: int, steps: int, tokens_per_step: int) -> Iterator[Callable[[
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
         with Progress(*columns, console=Console()) as bar:
             task = bar.add_task("", total=steps, completed=done)
-            yield lambda line: bar.update(task, completed=line["step"], description=status(line))
+
+            def advance(line: Mapping[str, Any]) -> None:
+                text = status(line)
+                bar.update(task, completed=line["step"], description=text)
+                if "eval_loss" in line:  # which stays above the bar
+                    bar.console.print(f"step {line['step']}/{steps}  {text}", highlight=False)
+
+            yield advance
         return
 
     printed_at = -_LINE_SECONDS
@@ -62,11 +69,15 @@ def progress(done: int, steps: int, tokens_per_step: int) -> Iterator[Callable[[
     def print_line(line: Mapping[str, Any]) -> None:
         nonlocal printed_at
         text = status(line)
-        if line["step"] in (done + 1, steps) or time.monotonic() - printed_at >= _LINE_SECONDS:
+        if line["step"] in (done + 1, steps) or "eval_loss" in line or time.monotonic() - printed_at >= _LINE_SECONDS:
             printed_at = time.monotonic()
             print(f"step {line['step']}/{steps}  {text}", flush=True)
 
     yield print_line
+
+
+def _shown(loss: float | None) -> str:
+    return "not finite" if loss is None else f"{loss:.4f}"
 
 
 def _in_notebook() -> bool:

@@ -22,6 +22,7 @@ from spmdplan.report.units import one_line
 from spmdplan.runtime import hosts
 
 _LOCK, _PLAN, _CONFIG = ".lock", "plan.json", "resolved-config.toml"
+_WANDB = "wandb-run.json"
 _SHARING_SECONDS = 20  # that a network file system may take to show one host what another wrote
 
 
@@ -33,6 +34,7 @@ class Folder:
     metrics = property(lambda self: self.path / "metrics.jsonl")
     tokenizer = property(lambda self: self.path / "tokenizer")
     tensorboard = property(lambda self: self.path / "tensorboard")
+    wandb = property(lambda self: self.path / "wandb")
     profile = property(lambda self: self.path / "profile")
 
     def steps(self) -> list[int]:
@@ -72,11 +74,13 @@ class Folder:
     ) -> None:
         """Prepares the folder for the step after `step`. If `step` is 0, an earlier run is moved aside.
 
-        `base` is what `model.config` names.
+        So are any checkpoints after `step`. `base` is what `model.config` names.
         """
         with self._writing():
             if step == 0:
                 self._move_aside()
+            elif later := [own for own in self.steps() if own > step]:
+                self._move_ending_aside(step, later)
             if self.checkpoints.is_dir():
                 for path in self.checkpoints.iterdir():
                     if re.fullmatch(r"\d+\.(orbax-checkpoint-tmp.*|pruned)", path.name):  # what a crash left
@@ -90,10 +94,33 @@ class Folder:
             if tokenizer:
                 self._save_tokenizer(tokenizer)
 
-    def prune(self, keep: int) -> None:
+    def prune(self, keep: int, spared: int = 0) -> None:
         with self._writing():
-            for step in self.steps()[:-keep]:  # renamed first, so that half of one never passes for a checkpoint
-                shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f"{step}.pruned"))
+            for step in self.steps()[:-keep]:
+                if step != spared:  # It is renamed first, so that half of one never passes for a checkpoint.
+                    shutil.rmtree(self.checkpoint(step).rename(self.checkpoints / f"{step}.pruned"))
+
+    def amend(self, line: Mapping[str, Any]) -> None:
+        """Replaces the line of that step."""
+        lines = (line if own["step"] == line["step"] else own for own in self.lines())
+        with self._writing():
+            self._replace(self.metrics.name, "".join(json.dumps(own) + "\n" for own in lines))
+
+    def wandb_id(self) -> str:
+        """The same at each start, wherever the folder is moved. A copy beside its original gets its own."""
+        home, record = str(self.path.resolve()), _wandb_record(self.path)
+        is_copy = record and record["folder"] != home and _wandb_record(Path(record["folder"])) == record
+        name = record["id"] if record and not is_copy else uuid.uuid4().hex
+        self._replace(_WANDB, json.dumps({"format": 1, "id": name, "folder": home}) + "\n")
+        return name
+
+    def unused_name(self, suffix: str) -> "Folder":
+        """A new one beside the folder, or inside it if it is a volume of its own or its parent is read-only."""
+        home = self.path.resolve()
+        is_inside = os.path.ismount(home) or not os.access(home.parent, os.W_OK)
+        stem = home / suffix if is_inside else home.with_name(f"{home.name}.{suffix}")
+        places = (Path(f"{stem}-{number}") for number in itertools.count(1))
+        return Folder(next(place for place in places if not place.exists()))
 
     def _end_metrics_at(self, step: int) -> None:
         kept = "".join(json.dumps(line) + "\n" for line in self.lines() if line["step"] <= step)
@@ -128,19 +155,31 @@ class Folder:
             return
         if not any(path in records for path in earlier) and not self.steps():
             raise InputError(f"train.out: {earlier[0]} is not a run's, and a run needs that name; use another folder")
-        aside = self._place_for_earlier_run()
+        aside = self.unused_name("earlier").path
         aside.mkdir()
-        for path in earlier:
+        for path in earlier + self._wandb_files():
             path.rename(aside / path.name)
         print(one_line(f"Moved the earlier run to {aside}"))
 
-    def _place_for_earlier_run(self) -> Path:
-        """A new name beside the folder, or inside it if it is a volume of its own or its parent is read-only."""
-        home = self.path.resolve()
-        is_inside = os.path.ismount(home) or not os.access(home.parent, os.W_OK)
-        stem = home / "earlier" if is_inside else home.with_name(f"{home.name}.earlier")
-        places = (Path(f"{stem}-{number}") for number in itertools.count(1))
-        return next(place for place in places if not place.exists())
+    def _move_ending_aside(self, step: int, later: list[int]) -> None:
+        """The later checkpoints become a run of their own, with copies of all that `eval` and `export` read."""
+        aside = self.unused_name("earlier")
+        aside.checkpoints.mkdir(parents=True)
+        for name in (_PLAN, _CONFIG, RUN_COPY, self.metrics.name):
+            if (self.path / name).is_file():
+                shutil.copy(self.path / name, aside.path)
+        for path in filter(Path.is_dir, (self.tokenizer, self.tensorboard)):
+            shutil.copytree(path, aside.path / path.name)
+        for path in self._wandb_files():  # W&B cannot take steps back, so its run ends with them
+            path.rename(aside.path / path.name)
+        for own in later:
+            self.checkpoint(own).rename(aside.checkpoint(own))
+        print(one_line(f"Moved the earlier schedule's decay, steps {step + 1} to {later[-1]}, to {aside.path}"))
+
+    def _wandb_files(self) -> list[Path]:
+        """Without the record, a folder named `wandb` is the user's own."""
+        paths = [self.wandb, self.path / _WANDB]
+        return [path for path in paths if path.exists()] if paths[-1].exists() else []
 
     def _save_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Replaces the run's copy, since a run on token ids may be resumed with another tokenizer."""
@@ -180,3 +219,7 @@ def _metrics_line(written: bytes) -> dict[str, Any] | None:
 
 def _holds_anything(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
+
+
+def _wandb_record(folder: Path) -> dict[str, str] | None:
+    return json.loads((folder / _WANDB).read_bytes()) if os.path.isfile(folder / _WANDB) else None

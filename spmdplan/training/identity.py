@@ -12,6 +12,16 @@ from spmdplan.errors import InputError
 _DATA_KEYS = ("seq_len", "shuffle", "mask_documents", "synthetic", "eval_fraction", "train_on")
 _TRAIN_KEYS = ("global_batch", "seed", "z_loss")
 _FINGERPRINTED = ("model.pretrained", "data.tokenizer", "data.path")
+_DECAY_KEYS = ("optimizer.decay", "optimizer.decay_steps", "optimizer.min_lr")
+# Keys that the first checkpoints lack, with the values that their runs had.
+_LATER_KEYS = {
+    "lora.rank": None,
+    "lora.alpha": None,
+    "lora.targets": None,
+    "optimizer.decay_steps": None,
+    "data.train_on": "responses",
+    "train.z_loss": 0.0,
+}
 
 
 def identity_of(config: Config, weights: str | None, tokenizer: str | None, tokens: str) -> dict[str, Any]:
@@ -38,8 +48,15 @@ def identity_of(config: Config, weights: str | None, tokenizer: str | None, toke
 
 def require_same_run(stored: Mapping[str, Any], wanted: Mapping[str, Any], config: Config) -> None:
     """`wanted` is the identity of `config`. It may have keys that are newer than the checkpoint."""
-    _require_equal(stored, wanted, config)
+    free = _DECAY_KEYS if may_change_decay(stored, config) else ()
+    known = {**stored, **{key: value for key, value in _LATER_KEYS.items() if key not in stored}}
+    _require_equal({key: known[key] for key in (*wanted, *known) if key in known and key not in free}, wanted, config)
     _require_equal(_unset_sizes(stored, config), wanted, config)
+
+
+def may_change_decay(stored: Mapping[str, Any], config: Config) -> bool:
+    """Whether the two schedules differ at most in a last decay. They are then one run, up to where either decays."""
+    return {stored.get("optimizer.decay"), config.optimizer.decay} in ({"wsd"}, {"wsd", "constant"})
 
 
 def _unset_sizes(stored: Mapping[str, Any], config: Config) -> dict[str, Any]:

@@ -12,14 +12,15 @@ import jax
 
 from spmdplan.errors import InputError, StoppedError
 from spmdplan.runtime.state import State
-from spmdplan.training.metrics import Recorder
+from spmdplan.training.evaluate import Evaluator
+from spmdplan.training.metrics import Line, Recorder
 from spmdplan.training.saver import Saver
 from spmdplan.training.signals import Poll
 
 
 @dataclass
 class Loop:
-    """Queues each step before reading the last step's metrics, so the device waits for the host only at a save."""
+    """Queues each step before reading the last step's metrics, so the device waits only to evaluate or to save."""
 
     step: Callable[[State, Any], tuple[State, Mapping[str, jax.Array]]]
     recorder: Recorder
@@ -27,6 +28,7 @@ class Loop:
     poll_signals: Poll
     profile_steps: Sequence[int]
     profile_folder: Path
+    evaluator: Evaluator | None = None
 
     _queued: deque[Mapping[str, jax.Array]] = field(default_factory=deque, init=False)
     _signal: int = field(default=0, init=False)
@@ -47,10 +49,12 @@ class Loop:
                     state, metrics = self.step(state, batch)
                     self._queued.append(metrics)
                     self._record_queued(leave=1)
+                    if self.evaluator and self.evaluator.is_due(number):
+                        self._record_evaluated(self.evaluator, state, is_last=number == steps[-1])
                     if number in self.profile_steps[-1:]:
                         self._record_queued()
                         profiler.close()
-                    self._signal = answer()
+                    self._signal = answer() or self._signal
                     if self._signal or self.saver.is_due(number):
                         self._save(state)
                     self.saver.prune_when_safe(self.recorder.step)
@@ -70,6 +74,30 @@ class Loop:
             if jax.process_count() == 1 and not is_first and not self.saver.is_due(self._last_queued_step()):
                 self._save(state)
             raise
+
+    def _record_evaluated(self, evaluator: Evaluator, state: State, is_last: bool) -> None:
+        """The line is whole before its step is saved, unless a signal or a fault in the data cuts the evaluation short.
+
+        The step is then saved at once, and the next start evaluates it. The last step has no next start.
+        """
+        faults: list[InputError] = []
+
+        def must_stop() -> int:
+            self._signal = self.poll_signals()()
+            return 0 if is_last else self._signal
+
+        def evaluate() -> Line:
+            try:
+                return evaluator(state.params, must_stop)
+            except InputError as fault:
+                faults.append(fault)
+                return {}
+
+        self.recorder.record(self._queued.popleft(), evaluate)
+        if faults:
+            if jax.process_count() == 1:
+                self._save(state)
+            raise faults[0]
 
     def _last_queued_step(self) -> int:
         return self.recorder.step + len(self._queued)

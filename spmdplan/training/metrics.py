@@ -1,18 +1,18 @@
-"""Where each step's results go: `metrics.jsonl`, TensorBoard and the progress display."""
+"""Each step's line of results, which goes to `metrics.jsonl`, the progress display and any trackers."""
 
 import json
 import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from spmdplan.errors import DivergedError, InputError, SpmdplanError
+from spmdplan.errors import DivergedError, SpmdplanError
 
 Line = Mapping[str, Any]
 Sink = Callable[[Line], None]
@@ -27,8 +27,11 @@ class Recorder:
         self.updates = updates  # a step that overflows in float16 makes none, and the schedule waits
         self._clock = time.perf_counter()
 
-    def record(self, metrics: Mapping[str, jax.Array]) -> None:
-        """Waits for the step that made these metrics, and hands its line to each sink."""
+    def record(self, metrics: Mapping[str, jax.Array], evaluate: Callable[[], Line] | None = None) -> None:
+        """Waits for the step that made these metrics, and hands its line to each sink.
+
+        `evaluate` gives more of the line. Its time counts toward no step.
+        """
         values = _values_of(jax.device_get(dict(metrics)))
         step, now = self.step + 1, time.perf_counter()
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
@@ -40,10 +43,14 @@ class Recorder:
         self._clock, self.step = now, step
         if not values.get("skipped"):
             self.updates += 1
+        can_recover = values.get("loss_scale", 1) > 1
+        has_diverged = line["loss"] is None or (line["grad_norm"] is None and not can_recover)
+        if evaluate and not has_diverged:
+            line |= evaluate()
+            self._clock = time.perf_counter()
         for sink in self._sinks:
             sink(line)
-        can_recover = values.get("loss_scale", 1) > 1
-        if line["loss"] is None or (line["grad_norm"] is None and not can_recover):
+        if has_diverged:
             raise diverged("loss" if line["loss"] is None else "gradient", step)
 
 
@@ -87,24 +94,3 @@ class MetricsFile:
             yield
         except OSError as error:
             raise SpmdplanError(f"cannot write {self._path}: {error.strerror}. The checkpoints are unharmed.") from None
-
-
-def tensorboard_writer() -> Any:
-    try:
-        from tensorboardX import SummaryWriter
-    except ImportError:
-        raise InputError("train.tensorboard needs an extra: pip install 'spmdplan[tensorboard]'") from None
-    return SummaryWriter
-
-
-@contextmanager
-def tensorboard(folder: Path, first_step: int) -> Iterator[Sink]:
-    """TensorBoard hides what an earlier start wrote from `first_step` on."""
-    with closing(tensorboard_writer()(str(folder), purge_step=first_step, flush_secs=10)) as writer:
-
-        def write(line: Line) -> None:
-            for name, value in line.items():
-                if name != "step" and value is not None:
-                    writer.add_scalar(name, float(value), line["step"])
-
-        yield write

@@ -1,4 +1,4 @@
-"""Optax's Muon, in two steps: the momentum works on each device's pieces, and only what follows needs whole matrices."""
+"""Optax's Muon, in two steps: the momentum works on each device's pieces, and only the rest needs whole matrices."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -14,10 +14,17 @@ from spmdplan.training.metrics import diverged
 
 class Saver:
     def __init__(
-        self, folder: Folder, table: Train, portable: Portable, about: Mapping[str, Any], sync: Callable[[], None]
+        self,
+        folder: Folder,
+        table: Train,
+        portable: Portable,
+        about: Mapping[str, Any],
+        sync: Callable[[], None],
+        lasting_step: int,
     ) -> None:
+        """`lasting_step` is saved whatever `save_every` is, and kept whatever `keep` is."""
         self._folder, self._table, self._portable, self._about, self._sync = folder, table, portable, about, sync
-        self._writer = Writer()
+        self._lasting_step, self._writer = lasting_step, Writer()
         self._newest = 0  # the last step saved, until the older ones have been pruned
 
     @property
@@ -25,7 +32,7 @@ class Saver:
         return self._table.save_every > 0
 
     def is_due(self, step: int) -> bool:
-        return self.saves and (step % self._table.save_every == 0 or step == self._table.steps)
+        return self.saves and (step % self._table.save_every == 0 or step in (self._table.steps, self._lasting_step))
 
     def save(self, state: State, step: int, updates: int) -> None:
         """Returns once the state has been copied to the host, after which the caller may donate the state."""
@@ -43,7 +50,7 @@ class Saver:
         if self._writer.is_done() and 0 < self._newest < good_step:
             self._newest = 0
             if hosts.is_first():
-                self._folder.prune(self._table.keep)
+                self._folder.prune(self._table.keep, self._lasting_step)
 
     def wait(self) -> None:
         self._writer.wait()
