@@ -21,7 +21,7 @@ _NOT_HIDDEN = {"vocab", "positions", "router"}  # the names of tables and router
 
 
 class Momentum(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # it hides tuple.count, and is Optax's name
     mu: Any
 
 

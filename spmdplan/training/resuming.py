@@ -62,7 +62,7 @@ def step_to_resume(folder: Folder, newest: Mapping[str, Any], config: Config) ->
     if stable:
         raise _too_late(folder, wanted, stable, "No earlier checkpoint is left, and --fresh starts anew")
     had = _Schedule.of(newest)
-    keys = {"train.steps": had.steps, "optimizer.decay_steps": had.steps - had.stable}
+    keys: dict[str, object] = {"train.steps": had.steps, "optimizer.decay_steps": had.steps - had.stable}
     keys |= {"optimizer.decay": had.table.decay, "optimizer.min_lr": had.table.min_lr}
     raise InputError(
         f"the run in {folder.path} has decayed since step {had.stable}, and has no checkpoint from before that, so its "

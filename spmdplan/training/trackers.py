@@ -107,7 +107,7 @@ def weights_and_biases(project: str, folder: Folder, config: Mapping[str, Any]) 
         dir=str(folder.path),
         resume="allow",
         reinit="create_new",  # a run that the user's own code has begun is left alone
-        config=config,
+        config=dict(config),
         allow_val_change=True,
         settings=settings,
     )
