@@ -134,3 +134,13 @@ def test_a_runs_curves_keep_a_spike_at_any_length_and_skip_what_is_not_finite(pl
     assert len(markup) < 30_000
     heights = {point.split(",")[1] for point in next(page.iter("polyline")).get("points").split()}
     assert len(heights) == (2 if steps > 2 else 1)
+
+
+def test_the_held_out_loss_is_drawn_on_the_scale_of_the_training_loss(plan):
+    lines = [{"step": n, "loss": 2.0, "tokens": 100 * n, "step_seconds": 0.5} for n in range(1, 7)]
+    lines[1]["eval_loss"], lines[3]["eval_loss"], lines[5]["eval_loss"] = 2.0, None, 3.0
+    page = parsed(run_html(lines, report_of(plan).strategy, "runs/a"))
+    assert "3.0000 held out at step 6" in words(page)
+    trained = float(next(page.iter("polyline")).get("points").rpartition(",")[2])
+    level, higher = (float(dot.get("cy")) for dot in page.iter("circle"))
+    assert 0 < higher < level == pytest.approx(trained, abs=0.1)

@@ -13,11 +13,17 @@ from support.tiny import config
 pytestmark = pytest.mark.slow
 
 ENDLESS = config(train={"steps": 10**6}, optimizer={"decay": "constant", "lr": 0.01})
+LONG = config(
+    data={"eval_fraction": 0.002},
+    train={"steps": 10**6, "eval_every": 2},
+    optimizer={"name": "muon", "decay": "wsd", "decay_steps": 2, "lr": 0.01},
+)
 
 
-def assert_resumes_as_if_never_stopped():
+def assert_resumes_as_if_never_stopped(tables=ENDLESS):
     steps = {"train.steps": saved_steps("runs/run")[-1] + 2}
-    resumed, whole = spmdplan.train(ENDLESS, steps), spmdplan.train(ENDLESS, steps | {"train.out": "whole"})
+    resumed, whole = spmdplan.train(tables, steps), spmdplan.train(tables, steps | {"train.out": "whole"})
+    assert [line.get("eval_loss") for line in resumed.metrics] == [line.get("eval_loss") for line in whole.metrics]
     assert curve(resumed, "step") == curve(whole, "step")
     assert curve(resumed) == curve(whole)
 
@@ -34,14 +40,14 @@ def test_sigterm_saves_the_last_step_and_exits_75():
 def test_sigkill_in_the_middle_of_a_save_loses_nothing_that_was_saved():
     newest = 0
     for _ in range(3):
-        process = start(ENDLESS, "--set", "train.save_every=1", "--set", "train.keep=1")
+        process = start(LONG, "--set", "train.save_every=1", "--set", "train.keep=1")
         wait_for(lambda after=newest: max(saved_steps("runs/run"), default=0) > after + 1, process)
         newest = saved_steps("runs/run")[-1]
         wait_for(lambda: list(Path("runs/run/checkpoints").glob("*tmp*")), process)
         process.kill()
         ended(process, -signal.SIGKILL)
         assert saved_steps("runs/run")[-1] >= newest
-    assert_resumes_as_if_never_stopped()
+    assert_resumes_as_if_never_stopped(LONG)
 
 
 def test_a_disk_that_takes_no_more_is_reported_and_leaves_the_last_good_step():

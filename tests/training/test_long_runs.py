@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from spmdplan.training import evaluate
 from spmdplan.training.identity import identity_of, require_same_run
 from spmdplan.training.metrics import Recorder
 from spmdplan.training.schedule import schedule_of
-from support.runs import contents, curve, leaves, lines_of, saved_steps
+from support.runs import contents, curve, ended, leaves, lines_of, saved_steps, start
 from support.tiny import PLAIN, config
 from support.tokens import bare
 
@@ -115,6 +116,24 @@ def test_after_a_kill_it_goes_on_under_fsdp_tp_and_pp_with_the_numbers_of_one_de
         assert column(run, key) == pytest.approx(column(whole, key), abs=1e-5)
     for found, wanted in zip(leaves(run.params()), leaves(whole.params())):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_two_hosts_go_back_to_before_the_decay_and_evaluate_as_one_does(whole):
+    shutil.copytree(whole.out, "runs/run")
+    tables = TABLES | {"cluster": {"device": "cpu", "devices": 2}, "parallel": PLAIN | {"fsdp": 2}}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        joining = "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", 2, "--process-id"
+    longer = "--set", "train.steps=9", "--set", "train.out=runs/run"
+    hosts = [start(tables, *joining, number, *longer, name=f"host{number}") for number in range(2)]
+    try:
+        for process in hosts:
+            ended(process, 0)
+    finally:
+        hosts[1].kill()
+    found = column(lines_of("runs/run"), "eval_loss")
+    assert list(found) == [3, 6, 9] and saved_steps("runs/run.earlier-1") == [6, 8]
+    assert found[6] == pytest.approx(whole.metrics[5]["eval_loss"], abs=1e-5)
 
 
 def test_a_bad_held_out_id_stops_the_run_with_its_steps_saved(monkeypatch):

@@ -8,12 +8,17 @@ from flax import nnx
 import spmdplan
 from spmdplan.api import job_of
 from spmdplan.checks.audit import compile_and_read, traffic
+from spmdplan.config.cluster import resolve_cluster
 from spmdplan.config.load import load
 from spmdplan.config.schema import Optimizer
+from spmdplan.graph.trace import Graph
 from spmdplan.model.matrix_optimizer import on_one_device
 from spmdplan.model.objective import Objective
 from spmdplan.nn import Scope
+from spmdplan.planner.cost.pricing import Pricer
 from spmdplan.planner.plan import report_of
+from spmdplan.planner.search.ranking import Search, merit
+from spmdplan.planner.search.space import Space
 from spmdplan.training.muon import matrices_in
 from spmdplan.training.optimizer import optimizer_of
 from spmdplan.training.recipe import objective_of
@@ -123,3 +128,15 @@ def test_a_plan_counts_one_moment_and_shares_the_iterations_among_the_devices():
     at_peak = 16 * sum(5 * (4 * m * m * n + 2 * m**3) for m, n in sides) / 495e12
     assert at_peak < alone < 3 * at_peak
     assert shared == pytest.approx(alone / 8)
+
+
+def test_the_search_finds_the_fastest_layout_with_muons_cost_in_its_bounds():
+    loaded = load(preset("llama-3.2-1b", 8, 8, length=512, cp=1, virtual_stages=1) | MUON)
+    cluster = resolve_cluster(loaded.cluster)
+    graph = Graph(Objective(**objective_of(loaded, "bf16")), cluster.hardware.chip)
+    pricer, space = Pricer(graph, cluster, {}), Space(graph, cluster.devices, loaded.parallel)
+    ranking, fastest = Search(pricer, space).ranking(), {}
+    for price in sorted(map(pricer.price, space), key=merit):
+        fastest.setdefault(tuple(price.strategy.sizes.values()), price.step_seconds)
+    found = sorted(price.step_seconds for price in (ranking.best, *ranking.alternatives))
+    assert found[-1] <= list(fastest.values())[len(found) - 1]

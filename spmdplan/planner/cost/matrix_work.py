@@ -14,7 +14,7 @@ from spmdplan.planner.cost import timing
 from spmdplan.planner.cost.collectives import Collective
 
 _DTYPE, _ITEMSIZE = "float32", 4
-_HELD_MATRICES, _HELD_SQUARES = 3, 2  # at once: an iteration's input, product and result, and its small products
+_HELD_MATRICES, _HELD_SQUARES = 2, 2  # at once: an iteration's input and result, and its two square products
 _MOVES = 4  # how often a round reads and writes its matrix, to take it, join it, cut it and put it back
 
 
