@@ -119,9 +119,10 @@ def test_after_a_kill_it_goes_on_under_fsdp_tp_and_pp_with_the_numbers_of_one_de
 
 
 @pytest.mark.slow
-def test_two_hosts_go_back_to_before_the_decay_and_evaluate_as_one_does(whole):
-    shutil.copytree(whole.out, "runs/run")
-    tables = TABLES | {"cluster": {"device": "cpu", "devices": 2}, "parallel": PLAIN | {"fsdp": 2}}
+def test_two_hosts_go_back_to_before_the_decay_and_evaluate_as_one_does():
+    quick = TABLES | {"model": config()["model"], "optimizer": TABLES["optimizer"] | {"name": "sgd", "lr": 0.5}}
+    alone = spmdplan.train(quick)
+    tables = quick | {"cluster": {"device": "cpu", "devices": 2}, "parallel": PLAIN | {"fsdp": 2}}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         joining = "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", 2, "--process-id"
     longer = "--set", "train.steps=9", "--set", "train.out=runs/run"
@@ -133,7 +134,7 @@ def test_two_hosts_go_back_to_before_the_decay_and_evaluate_as_one_does(whole):
         hosts[1].kill()
     found = column(lines_of("runs/run"), "eval_loss")
     assert list(found) == [3, 6, 9] and saved_steps("runs/run.earlier-1") == [6, 8]
-    assert found[6] == pytest.approx(whole.metrics[5]["eval_loss"], abs=1e-5)
+    assert found[6] == pytest.approx(alone.metrics[5]["eval_loss"], abs=1e-5)
 
 
 def test_a_bad_held_out_id_stops_the_run_with_its_steps_saved(monkeypatch):
