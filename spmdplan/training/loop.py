@@ -13,7 +13,7 @@ import jax
 from spmdplan.errors import InputError, StoppedError
 from spmdplan.runtime.state import State
 from spmdplan.training.evaluate import Evaluator
-from spmdplan.training.metrics import Line, Recorder
+from spmdplan.training.metrics import Recorder
 from spmdplan.training.saver import Saver
 from spmdplan.training.signals import Poll
 
@@ -50,7 +50,7 @@ class Loop:
                     self._queued.append(metrics)
                     self._record_queued(leave=1)
                     if self.evaluator and self.evaluator.is_due(number):
-                        self._record_evaluated(self.evaluator, state, is_last=number == steps[-1])
+                        self._evaluate(self.evaluator, state, is_last=number == steps[-1])
                     if number in self.profile_steps[-1:]:
                         self._record_queued()
                         profiler.close()
@@ -75,29 +75,23 @@ class Loop:
                 self._save(state)
             raise
 
-    def _record_evaluated(self, evaluator: Evaluator, state: State, is_last: bool) -> None:
+    def _evaluate(self, evaluator: Evaluator, state: State, is_last: bool) -> None:
         """The line is whole before its step is saved, unless a signal or a fault in the data cuts the evaluation short.
 
         The step is then saved at once, and the next start evaluates it. The last step has no next start.
         """
-        faults: list[InputError] = []
 
         def must_stop() -> int:
             self._signal = self.poll_signals()()
             return 0 if is_last else self._signal
 
-        def evaluate() -> Line:
-            try:
-                return evaluator(state.params, must_stop)
-            except InputError as fault:
-                faults.append(fault)
-                return {}
-
-        self.recorder.record(self._queued.popleft(), evaluate)
-        if faults:
+        jax.block_until_ready(state)  # so that the step's own time is counted
+        try:
+            self.recorder.add_to_next(lambda: evaluator(state.params, must_stop))
+        except InputError:
             if jax.process_count() == 1:
                 self._save(state)
-            raise faults[0]
+            raise
 
     def _last_queued_step(self) -> int:
         return self.recorder.step + len(self._queued)

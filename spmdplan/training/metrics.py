@@ -26,12 +26,18 @@ class Recorder:
         self.step = step  # the last that is recorded
         self.updates = updates  # a step that overflows in float16 makes none, and the schedule waits
         self._clock = time.perf_counter()
+        self._more: Line = {}
 
-    def record(self, metrics: Mapping[str, jax.Array], evaluate: Callable[[], Line] | None = None) -> None:
-        """Waits for the step that made these metrics, and hands its line to each sink.
+    def add_to_next(self, measure: Callable[[], Line]) -> None:
+        """Gives the next line more fields. The clock stands still while they are measured."""
+        start = time.perf_counter()
+        try:
+            self._more = measure()
+        finally:
+            self._clock += time.perf_counter() - start
 
-        `evaluate` gives more of the line. Its time counts toward no step.
-        """
+    def record(self, metrics: Mapping[str, jax.Array]) -> None:
+        """Waits for the step that made these metrics, and hands its line to each sink."""
         values = _values_of(jax.device_get(dict(metrics)))
         step, now = self.step + 1, time.perf_counter()
         line = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
@@ -39,18 +45,15 @@ class Recorder:
             "lr": float(self._rate(self.updates)),
             "tokens": step * self._tokens_per_step,
             "step_seconds": now - self._clock,
+            **self._more,
         }
-        self._clock, self.step = now, step
+        self._clock, self.step, self._more = now, step, {}
         if not values.get("skipped"):
             self.updates += 1
-        can_recover = values.get("loss_scale", 1) > 1
-        has_diverged = line["loss"] is None or (line["grad_norm"] is None and not can_recover)
-        if evaluate and not has_diverged:
-            line |= evaluate()
-            self._clock = time.perf_counter()
         for sink in self._sinks:
             sink(line)
-        if has_diverged:
+        can_recover = values.get("loss_scale", 1) > 1
+        if line["loss"] is None or (line["grad_norm"] is None and not can_recover):
             raise diverged("loss" if line["loss"] is None else "gradient", step)
 
 

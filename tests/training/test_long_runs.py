@@ -149,10 +149,17 @@ def test_an_evaluations_time_counts_toward_no_step(monkeypatch):
     now, lines = [0], []
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
     recorder = Recorder([lines.append], float, 1, 0, 0)
-    for _ in range(2):
+
+    def slowly():
+        now[0] += 50
+        return {"eval_loss": 2.0}
+
+    for step in (1, 2, 3):
         now[0] += 1
-        recorder.record({"loss": np.ones(()), "grad_norm": np.ones(())}, lambda: now.__setitem__(0, now[0] + 50) or {})
-    assert curve(lines, "step_seconds") == [1, 1]
+        if step == 2:
+            recorder.add_to_next(slowly)
+        recorder.record({"loss": np.ones(()), "grad_norm": np.ones(())})
+    assert (curve(lines, "step_seconds"), column(lines, "eval_loss")) == ([1, 1, 1], {2: 2.0})
 
 
 @pytest.mark.parametrize(

@@ -105,14 +105,20 @@ def test_under_any_layout_each_matrix_is_met_whole_once_with_the_planned_traffic
     def mixed(x):  # exact, and it shows a wrong place, a wrong side, and a second turn
         return x[::-1] + 2 * x[:, ::-1] + x[0] * x.shape[0]
 
-    lowered = jax.jit(lambda arrays: held.optimizer.each_matrix(mixed, arrays, matrices)).lower(arrays)
-    run, collectives, _ = compile_and_read(lowered, job.mesh)
-    wanted = jax.jit(lambda arrays: on_one_device(mixed, arrays, matrices))(arrays)
-    np.testing.assert_equal(jax.device_get(run(arrays)), jax.device_get(wanted))
+    mode, specs = held._mode, {path: place.stored for path, place in job._program.layout.places.items()}
+
+    def padded(arrays):
+        return {path: mode.pad(x, specs[path]) for path, x in arrays.items()}
+
+    def as_in_a_step(stored):
+        arrays = {path: mode.unpad(x, held.shapes[path].shape, specs[path]) for path, x in stored.items()}
+        return padded(held.optimizer.each_matrix(mixed, arrays, matrices))
+
+    stored, wanted = jax.jit(lambda own: (padded(own), padded(on_one_device(mixed, own, matrices))))(arrays)
+    run, collectives, _ = compile_and_read(jax.jit(as_in_a_step).lower(stored), job.mesh)
+    np.testing.assert_equal(jax.device_get(run(stored)), jax.device_get(wanted))
     planned = traffic(own for own in report_of(job.plan).collectives if "optimizer" in own.why)
-    # Outside a step, padded pieces are also shifted on their way to or from the host's arrays.
-    compiled = traffic(own for own in collectives if "dealing.py" in own.source and own.kind != "collective-permute")
-    assert planned and compiled == planned
+    assert planned and traffic(collectives) == planned
 
 
 def test_a_plan_counts_one_moment_and_shares_the_iterations_among_the_devices():
