@@ -1,18 +1,18 @@
-"""Where each step's results go: `metrics.jsonl`, TensorBoard and the progress display."""
+"""Each step's line of results, which goes to `metrics.jsonl`, the progress display and any trackers."""
 
 import json
 import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from spmdplan.errors import DivergedError, InputError, SpmdplanError
+from spmdplan.errors import DivergedError, SpmdplanError
 
 Line = Mapping[str, Any]
 Sink = Callable[[Line], None]
@@ -26,6 +26,15 @@ class Recorder:
         self.step = step  # the last that is recorded
         self.updates = updates  # a step that overflows in float16 makes none, and the schedule waits
         self._clock = time.perf_counter()
+        self._more: Line = {}
+
+    def add_to_next(self, measure: Callable[[], Line]) -> None:
+        """Gives the next line more fields. The clock stands still while they are measured."""
+        start = time.perf_counter()
+        try:
+            self._more = measure()
+        finally:
+            self._clock += time.perf_counter() - start
 
     def record(self, metrics: Mapping[str, jax.Array]) -> None:
         """Waits for the step that made these metrics, and hands its line to each sink."""
@@ -36,8 +45,9 @@ class Recorder:
             "lr": float(self._rate(self.updates)),
             "tokens": step * self._tokens_per_step,
             "step_seconds": now - self._clock,
+            **self._more,
         }
-        self._clock, self.step = now, step
+        self._clock, self.step, self._more = now, step, {}
         if not values.get("skipped"):
             self.updates += 1
         for sink in self._sinks:
@@ -87,24 +97,3 @@ class MetricsFile:
             yield
         except OSError as error:
             raise SpmdplanError(f"cannot write {self._path}: {error.strerror}. The checkpoints are unharmed.") from None
-
-
-def tensorboard_writer() -> Any:
-    try:
-        from tensorboardX import SummaryWriter
-    except ImportError:
-        raise InputError("train.tensorboard needs an extra: pip install 'spmdplan[tensorboard]'") from None
-    return SummaryWriter
-
-
-@contextmanager
-def tensorboard(folder: Path, first_step: int) -> Iterator[Sink]:
-    """TensorBoard hides what an earlier start wrote from `first_step` on."""
-    with closing(tensorboard_writer()(str(folder), purge_step=first_step, flush_secs=10)) as writer:
-
-        def write(line: Line) -> None:
-            for name, value in line.items():
-                if name != "step" and value is not None:
-                    writer.add_scalar(name, float(value), line["step"])
-
-        yield write
