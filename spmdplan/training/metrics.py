@@ -59,8 +59,11 @@ class Recorder:
 
 def _values_of(metrics: dict[str, Any]) -> dict[str, Any]:
     """`loss` is the cross-entropy alone. Of the layers with experts, it gives the mean balance and the worst load."""
-    blocks = [aux.metrics for stack in metrics.pop("aux", {}).get("stacks", ()) for aux in stack]
+    aux = metrics.pop("aux", {})
+    blocks, of_exit = [own.metrics for stack in aux.get("stacks", ()) for own in stack], aux.get("exit", aux) or {}
     metrics["loss"] = metrics.pop("exit_loss", metrics["loss"])
+    if "z_squares" in of_exit:
+        metrics["z_loss"] = of_exit["z_squares"] / (of_exit["z_weight"] or 1)
     if balances := [own["balance"] for own in blocks if "balance" in own]:
         metrics["balance_loss"] = np.concatenate(balances).mean()
     if loads := [own["load"] for own in blocks if "load" in own]:

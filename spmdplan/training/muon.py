@@ -13,11 +13,12 @@ from spmdplan.config.schema import Optimizer
 from spmdplan.layout.axes import EXPERTS, LAYERS
 from spmdplan.layout.matrices import Matrices
 from spmdplan.model.matrix_optimizer import EachMatrix
+from spmdplan.nn.adapters import RANK
+from spmdplan.nn.experts import ROUTER
 
 _MOMENTUM, _ITERATIONS = 0.95, 5  # Optax's defaults
 _RMS = 0.2  # of an update, about that of AdamW's, so that one learning rate serves both
-_ADAPTER = "lora"
-_NOT_HIDDEN = {"vocab", "positions", "router"}  # the names of tables and routers
+_NOT_HIDDEN = {"vocab", "positions", ROUTER}  # the names of tables and routers
 
 
 class Momentum(NamedTuple):
@@ -61,12 +62,12 @@ def _matrices_of(path: str, parameter: nnx.Param) -> Matrices | None:
     names = given[-in_layer:] if len(given) >= in_layer > 0 else (None,) * in_layer
     own = {at: name for at, name in enumerate(names, 1) if name != EXPERTS}
     sides = [name for name in own.values() if name != "head_dim"]
-    if len(sides) < 2 or path.endswith("bias") or (_NOT_HIDDEN.intersection(sides) and _ADAPTER not in sides):
+    if len(sides) < 2 or path.endswith("bias") or (_NOT_HIDDEN.intersection(sides) and RANK not in sides):
         return None
     if len(own) > 2 and None in sides:  # nothing says which of its dimensions belong together
         return None
     # A layer reads a weight's first dimension, or else writes its last: the stream's, or an adapter's rank.
-    cut = -1 if sides[-1] in ("embed", _ADAPTER) else 1
+    cut = -1 if sides[-1] in ("embed", RANK) else 1
     return Matrices(tuple(own)[:cut], tuple(own)[cut:])
 
 

@@ -97,6 +97,17 @@ def test_a_base_that_has_moved_is_asked_for_and_one_that_differs_is_refused(stor
             spmdplan.train(tuning(out="run"), change)
 
 
+@pytest.mark.slow
+def test_adapters_of_experts_take_muon_and_are_evaluated_alike_under_a_mesh():
+    model, data = {"family": "mixtral", "ffn": None, **EXPERTS}, {"path": bare("a.bin", IDS), "eval_fraction": 0.1}
+    tables = config(model=model, data=data, lora={"rank": 2}, optimizer={"name": "muon", "lr": 0.01})
+    one = spmdplan.train(tables, {"train.eval_every": 1})
+    split = spmdplan.train(laid_out(tables, ep=2, tp=2), {"train.eval_every": 1, "train.out": "split"})
+    assert curve(split, "eval_loss") == pytest.approx(curve(one, "eval_loss"), rel=1e-5)
+    assert len(set(curve(one, "eval_loss"))) == 3
+    assert not any("adam" in name and "lora" in name for name in Reader(one.out / "checkpoints/3").about["arrays"])
+
+
 def test_a_base_of_random_weights_is_made_again_from_the_seed():
     tables = config(model={"family": "gpt", "layers": 1}, lora={"rank": 1, "targets": "c_attn"}, train={"seed": 5})
     run = spmdplan.train(tables, {"train.precision": "bf16", "data.synthetic": True})
