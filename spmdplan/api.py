@@ -29,6 +29,7 @@ from spmdplan.planner.saved import SavedPlan
 from spmdplan.planner.sizing import budget, compared
 from spmdplan.report.plan_report import ClusterDescription
 from spmdplan.training import recipe
+from spmdplan.training.reading import as_trained
 
 Overrides = Mapping[str, Any] | None
 PathLike = str | os.PathLike[str]
@@ -71,13 +72,13 @@ def parallelize(
 def plan(
     config: Source, overrides: Overrides = None, *, tokens: float | None = None, compare: Iterable[int] = ()
 ) -> Plan:
-    """The best layout for a config, on any cluster. It needs no hardware, and reads no data.
+    """The best layout for a config, on any cluster. It needs no hardware, and no data.
 
     `tokens` is the whole run's budget, by default that of `train.steps`. `compare` holds other device counts.
     """
     asked = read_table("plan", Question, {"tokens": tokens, "compare": compare})
     with naming(config):
-        loaded = load(config, overrides)
+        loaded = as_trained(load(config, overrides))
         job = job_of(loaded)
         per_step = loaded.train.global_batch * loaded.data.seq_len
         total = asked.tokens or (loaded.train.steps * per_step if loaded.train.steps else None)
@@ -94,7 +95,7 @@ def plan(
 def verify(config: Source, overrides: Overrides = None) -> Verification:
     """Compares every gradient under the planned layout with one device's, on random tokens."""
     with naming(config):
-        loaded = load(config, overrides)
+        loaded = as_trained(load(config, overrides))
         planned = job_of(loaded).plan
         layout = layout_of(planned)
         table = trial_cluster(loaded.cluster, min(layout.strategy.devices, MAX_DEVICES))
@@ -109,7 +110,7 @@ def verify(config: Source, overrides: Overrides = None) -> Verification:
 def audit(config: Source, overrides: Overrides = None) -> Audit:
     """Compiles the planned step with the cluster's own compiler, and compares it with the plan."""
     with naming(config):
-        return job_of(load(config, overrides)).audit()
+        return job_of(as_trained(load(config, overrides))).audit()
 
 
 def calibrate(dest: PathLike, *, devices: int | None = None) -> Path:

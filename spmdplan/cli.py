@@ -161,7 +161,9 @@ def evaluate(
 @app.command()
 def sample(
     run: RunFolder,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="The text to continue.")] = "",
+    prompt: Annotated[
+        str, typer.Option(metavar="TEXT", help="The text to continue, or a message to a chat model.")
+    ] = "",
     tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens to add.")] = 100,
     temperature: Annotated[float, typer.Option(metavar="T", help="0 takes the likeliest token each time.")] = 0.8,
     seed: Annotated[int, typer.Option(metavar="N")] = 0,
@@ -169,7 +171,7 @@ def sample(
     settings: Settings = None,
     removals: Removals = None,
 ) -> None:
-    """Continue a prompt with a run's checkpoint."""
+    """Continue or answer a prompt with a run's checkpoint."""
     overrides = _overrides(settings, removals)
     text = spmdplan.sample(
         run, prompt, overrides=overrides, tokens=tokens, temperature=temperature, seed=seed, step=step
@@ -197,7 +199,7 @@ def export(
 
 @app.command()
 def tokenize(
-    sources: Annotated[list[str], typer.Argument(help="Text, JSON Lines or Parquet: files, folders or globs.")],
+    sources: Annotated[list[str], typer.Argument(help="Text or records of text: files, folders or globs.")],
     dest: Annotated[Path, typer.Argument(help="The prefix of the .bin and .idx to write.")],
     tokenizer: Annotated[str, typer.Option(metavar="NAME", help="bytes, a hub name or a tokenizer.json.")] = "bytes",
     text_field: Annotated[

@@ -15,7 +15,7 @@ from spmdplan.data import megatron
 from spmdplan.data.encoder import Encoder
 from spmdplan.data.formats import expand, open_tokens
 from spmdplan.data.origin import Origin
-from spmdplan.data.tokenizer import BYTES, open_tokenizer
+from spmdplan.data.tokenizer import BYTES, TEMPLATE, open_tokenizer
 from spmdplan.errors import InputError
 from spmdplan.planner.plan import Plan, layout_of, report_of, require_fit
 from spmdplan.planner.saved import SavedPlan
@@ -30,7 +30,9 @@ from spmdplan.storage.portable import Portable
 from spmdplan.storage.stored_run import StoredRun
 from spmdplan.training import evaluate as evaluation
 from spmdplan.training.feed import Feed, HeldOut, require_masking
-from spmdplan.training.sample import continued
+from spmdplan.training.reading import Reading, as_trained
+from spmdplan.training.sample import answered, continued
+from spmdplan.training.sources import template_of
 from spmdplan.training.start import earlier_commit
 from spmdplan.training.trainer import Trainer
 
@@ -62,6 +64,7 @@ def train(config: Source, overrides: Overrides = None, *, plan: PathLike | None 
         loaded = hosts.together(lambda: _trainable(config, overrides))
         if not fresh:
             loaded = hosts.together(lambda: _as_started(loaded, config, overrides))
+        loaded = hosts.together(lambda: as_trained(loaded, fresh))
         job = hosts.together(lambda: job_of(loaded, saved=None if plan is None else SavedPlan.read(plan)))
         if not job.plan.fits:
             _show(job.plan)
@@ -115,18 +118,24 @@ def sample(
     seed: int = 0,
     step: int | None = None,
 ) -> str:
-    """The prompt, continued by up to `tokens` more. A temperature of 0 takes the likeliest each time."""
+    """The prompt, continued by up to `tokens` more. A temperature of 0 takes the likeliest each time.
+
+    A run that was trained through a chat template takes the prompt as a user's message, and gives only the response.
+    """
     table = read_table("sample", Sampling, {"tokens": tokens, "temperature": temperature, "seed": seed})
     stored = StoredRun(Path(run).expanduser(), step)
     config = _config_for_this_machine(stored, overrides)
     if config.data.tokenizer is None:
         raise _unknown_tokenizer(stored)
-    tokenizer = open_tokenizer(config.data.tokenizer)
+    reading = Reading.of(stored.reader.about)
+    tokenizer = reading.adapted(open_tokenizer(config.data.tokenizer), config.data.chat_template)
     if attached_devices(config.cluster)[0].platform == "cpu" and not overrides:  # simulated devices only slow it
         config = replace(config, cluster=config.cluster.model_copy(update={"devices": 1}))
     job = job_of(config)
     model = job._objective.params(Portable(job._program).unpadded_params(stored.source(job._objective, overrides)))
-    return continued(model, tokenizer, prompt, config.model.sizes.vocab, config.data.seq_len, table)
+    if "data.path" in (reading.example_keys or ()) and (template := template_of(config, tokenizer, reading)):
+        return answered(model, tokenizer, template, prompt, stored.reader.about["data"]["end_ids"], config, table)
+    return continued(model, tokenizer, prompt, config, table)
 
 
 def export(
@@ -147,6 +156,7 @@ def export(
     stored = StoredRun(Path(run).expanduser(), step)
     path = Path(dest).expanduser()
     opened = stored.tokenizer() if tokenizer is None else open_tokenizer(str(tokenizer))
+    opened = opened and Reading.of(stored.reader.about).adapted(opened, _saved_template(stored))
     exporting.export(stored, opened, path, table.dtype, adapter, None if base is None else str(base))
     return path
 
@@ -187,10 +197,18 @@ def _as_started(loaded: Config, source: Source, overrides: Overrides) -> Config:
 def _config_for_this_machine(stored: StoredRun, overrides: Overrides) -> Config:
     """A stored run's config, with the run's cluster if that is attached, and otherwise with the attached devices."""
     config = stored.config(overrides)
+    if "data.chat_template" not in (overrides or {}):
+        config = replace(config, data=config.data.model_copy(update={"chat_template": _saved_template(stored)}))
     if any(key.startswith("cluster") for key in overrides or {}):
         attached_devices(config.cluster)
         return config
     return replace(config, cluster=available_cluster(config.cluster))
+
+
+def _saved_template(stored: StoredRun) -> str | None:
+    """The run's copy of its `data.chat_template`, since the file itself may have changed or gone."""
+    copy = stored.folder.tokenizer / TEMPLATE
+    return str(copy) if stored.reader.about["config"]["data"].get("chat_template") and copy.is_file() else None
 
 
 def _held_out(stored: StoredRun, config: Config) -> HeldOut:
@@ -210,10 +228,11 @@ def _held_out(stored: StoredRun, config: Config) -> HeldOut:
 
 
 def _has_same_split(stored: StoredRun, config: Config) -> bool:
-    """The fingerprint depends on how documents are told apart, so it is taken with the run's settings for that."""
+    """The fingerprint depends on how tokens are parted, cut and counted, so it is taken with the run's settings."""
     identity = stored.reader.about["identity"]
-    as_trained = {key: identity.get(f"data.{key}") for key in ("mask_documents", "end_id")}
-    feed = Feed(replace(config, data=config.data.model_copy(update=as_trained)), True, stored.reader.about)
+    settings = {key: identity.get(f"data.{key}") for key in ("mask_documents", "end_id", "seq_len")}
+    settings |= {"train_on": identity.get("data.train_on", "responses"), "chat_template": _saved_template(stored)}
+    feed = Feed(replace(config, data=config.data.model_copy(update=settings)), True, stored.reader.about)
     return feed.fingerprint() == identity["data.path"]
 
 

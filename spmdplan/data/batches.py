@@ -1,6 +1,7 @@
 """Rows cut from token streams, and their batches. Batch n depends on the data, the seed and n alone."""
 
 from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,13 @@ UNCOUNTED = -1  # a target that the loss leaves out
 _PREFETCHED_BATCHES = 4
 
 Row = dict[str, np.ndarray]
+
+
+class Rows(NamedTuple):
+    """Rows that can be read in any order. In a row beyond `count`, nothing counts."""
+
+    row: Callable[[int], Row]
+    count: int  # type: ignore[assignment]
 
 
 def window(stream: Stream, index: int, length: int, by_document: bool) -> Row:
@@ -35,25 +43,25 @@ def positions_in_documents(opens: np.ndarray) -> np.ndarray:
     return places - np.maximum.accumulate(places * opens, axis=-1)
 
 
-def training_rows(
-    streams: Sequence[Stream], weights: Sequence[float], length: int, by_document: bool, shuffle_seed: int | None
-) -> Callable[[int], Row]:
-    """Each stream wraps into epochs by itself, and each epoch is shuffled anew."""
-    for stream in streams:
-        if (total := len(stream)) <= length:
-            fix = f"use data.seq_len = {total - 1} or less, or more data" if total > 1 else "use more data"
-            raise InputError(
-                f"{stream.name} is too short: {total} tokens, where data.seq_len = {length} needs {length + 1}; {fix}"
-            )
+def whole_windows(stream: Stream, length: int, by_document: bool) -> Rows:
+    if (total := len(stream)) <= length:
+        fix = f"use data.seq_len = {total - 1} or less, or more data" if total > 1 else "use more data"
+        raise InputError(
+            f"{stream.name} is too short: {total} tokens, where data.seq_len = {length} needs {length + 1}; {fix}"
+        )
+    return Rows(lambda index: window(stream, index, length, by_document), (total - 1) // length)
+
+
+def training_rows(sources: Sequence[Rows], weights: Sequence[float], shuffle_seed: int | None) -> Callable[[int], Row]:
+    """Each source wraps into epochs by itself, and each epoch is shuffled anew."""
     mixture = Mixture(weights)
 
     def row(number: int) -> Row:
         source, taken = mixture.source_of(number)
-        count = (len(streams[source]) - 1) // length
-        epoch, index = divmod(taken, count)
+        epoch, index = divmod(taken, sources[source].count)
         if shuffle_seed is not None:
-            index = shuffled(index, count, f"{shuffle_seed} {source} {epoch}")
-        return window(streams[source], index, length, by_document)
+            index = shuffled(index, sources[source].count, f"{shuffle_seed} {source} {epoch}")
+        return sources[source].row(index)
 
     return row
 

@@ -1,7 +1,5 @@
 """Turns text into Megatron files: where the user asks, or once into the cache."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -10,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from spmdplan.data import megatron
-from spmdplan.data.cache import cache_folder
+from spmdplan.data.cache import cache_prefix, state_of
 from spmdplan.data.documents import Piece, cut, pieces
 from spmdplan.data.mapped import Documents, TokenFile, joint_name
 from spmdplan.data.text import builtin_corpus
@@ -42,9 +40,10 @@ class Encoder:
 
     def cached(self, sources: Sequence[Path]) -> TokenFile:
         """The tokens of these files, from the cache if they are there, and otherwise written to it."""
-        states = [_state_of(path) for path in sources]
-        key = hashlib.sha256(json.dumps([self.tokenizer.digest, self.field, states]).encode()).hexdigest()
-        prefix = cache_folder() / f"tokens-{CACHE_FORMAT}" / key[:32]
+        key = [self.tokenizer.digest, self.field, [state_of(path) for path in sources]]
+        if self.tokenizer.opening and not self.tokenizer.doubles_opening:  # the first release's files may double it
+            key.append("one opening")
+        prefix = cache_prefix(f"tokens-{CACHE_FORMAT}", key)
         try:
             file = megatron.read(*megatron.pair(prefix))
         except (OSError, InputError):
@@ -60,20 +59,13 @@ class Encoder:
 
     def _encoded(self, texts: Iterable[Piece]) -> Iterator[tuple[np.ndarray, bool]]:
         """The ids of each piece, and whether the piece ends its document."""
-        end, is_first = self.tokenizer.end, True
+        is_first, nothing = True, np.zeros(0, np.int32)
         for batch in _batched(texts):
             for ids, (_, is_last) in zip(self.tokenizer.encode([piece.text for piece in batch]), batch):
-                needs_end = is_last and end is not None and ids[-1:].tolist() != [end]
-                opening = np.array(self.tokenizer.opening if is_first else [], np.int32)
-                closing = np.array([end] if needs_end else [], np.int32)
+                opening = self.tokenizer.missing_opening(ids) if is_first else nothing
+                closing = self.tokenizer.missing_end(ids) if is_last else nothing
                 yield np.concatenate([opening, ids, closing]), is_last
                 is_first = is_last
-
-
-def _state_of(path: Path) -> tuple[str, int, int, int]:
-    """Any write to the file changes its `st_ctime`, even one that keeps its size and puts its date back."""
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _batched(texts: Iterable[Piece]) -> Iterator[list[Piece]]:

@@ -11,38 +11,39 @@ from pathlib import Path
 import numpy as np
 
 from spmdplan.data import megatron
+from spmdplan.data.hub import read_json
 from spmdplan.data.mapped import Documents, Mapped, TokenFile, require_size
+from spmdplan.data.records import ZSTD, unpacked_suffix
 from spmdplan.errors import InputError, nearest_word
 
 _BARE_SUFFIXES = (".bin", ".u16")
-_GZIP_SUFFIXES = (".gz", ".gzip")
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # the dtype for each magic number and version
 _LLM_C_HEADER = 1024
 _NUMPY = b"\x93NUMPY"
 # Read as text or as bare tokens, any of these would train on its own markup without a complaint.
 _REFUSED_STARTS = {
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
     b"\xfd7zXZ": "compressed with xz",
-    b"PK\x03\x04": "a zip archive",
-    b"ARROW1": "an Arrow file",
+    b"PK\x03\x04": "a zip archive, or a workbook that is not saved as CSV",
     b"%PDF-": "a PDF",
     b"version https://git-lfs": "a Git LFS pointer, and not the data",
 }
-_REFUSED_SUFFIXES = (".csv", ".tsv", ".arrow", ".pkl", ".pickle", ".pt", ".bz2", ".tar")
+_REFUSED_SUFFIXES = (".pkl", ".pickle", ".pt", ".bz2", ".tar")
 # In a folder of records or tokens, these tell about the data and are not part of it.
-_DATA_SET = re.compile(r"\.(jsonl|ndjson|parquet|bin|npy|json\.gz)(\.gz)?$", re.IGNORECASE)
+_DATA_SET = re.compile(r"\.(jsonl|ndjson|parquet|arrow|[ct]sv|bin|npy|json\.gz|zstd?)(\.gz)?$", re.IGNORECASE)
 _PAPERS = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
-_SUPPORTED = "use text, JSON Lines, Parquet or a token file"
+_SUPPORTED = "use text, JSON, CSV, Parquet or Arrow, plain or in gzip or zstd, or a token file"
 
 
 def expand(pattern: str) -> list[Path]:
     """A file, a token file's prefix, a folder or a glob. Names are sorted, so that the order is the same anywhere."""
     pattern = os.path.expanduser(pattern)
     path = Path(pattern)
+    if path.is_dir() and (saved := _saved_by_datasets(path)):
+        return saved
     if path.is_dir():
         found = [p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts)]
         if any(_DATA_SET.search(p.name) for p in found):
-            found = [p for p in found if not _PAPERS.fullmatch(p.name)]
+            found = [p for p in found if not is_paper(p)]
     elif path.exists():
         found = [path]
     elif named := [Path(pattern + end) for end in (".bin", ".idx", "_ids.npy") if os.path.isfile(pattern + end)]:
@@ -56,6 +57,25 @@ def expand(pattern: str) -> list[Path]:
     neighbours = sorted(p.name for p in path.parent.iterdir()) if path.parent.is_dir() else []
     meant = nearest_word(path.name, neighbours)
     raise InputError(f"{pattern} does not exist" + (f"; did you mean {meant}?" if meant else ""))
+
+
+def is_paper(path: Path) -> bool:
+    return bool(_PAPERS.fullmatch(path.name))
+
+
+def _saved_by_datasets(folder: Path) -> list[Path]:
+    """The files that `datasets.save_to_disk` lists. Its folder may also hold what `map` has cached."""
+    if (folder / "dataset_dict.json").is_file() and (splits := sorted(folder.glob("*/state.json"))):
+        if len(splits) > 1:
+            names = " or ".join(str(state.parent) for state in splits)
+            raise InputError(f"{folder} holds several splits of a data set; name one: {names}")
+        folder = splits[0].parent
+    if not (folder / "state.json").is_file() or not any(folder.glob("*.arrow")):
+        return []
+    try:
+        return [folder / file["filename"] for file in read_json(folder / "state.json")["_data_files"]]
+    except (KeyError, TypeError):
+        raise InputError(f"{folder / 'state.json'} does not list the data's files; name them with a glob") from None
 
 
 def _indexed_by(path: Path) -> Path:
@@ -82,9 +102,12 @@ def open_tokens(path: Path) -> TokenFile | None:
             return _llm_c(path, start)
         if what := next((what for mark, what in _REFUSED_STARTS.items() if start.startswith(mark)), None):
             raise InputError(f"{path} is {what}; {_SUPPORTED}")
-        unpacked = path.with_suffix("") if path.suffix.lower() in _GZIP_SUFFIXES else path
-        if unpacked.suffix.lower() in _REFUSED_SUFFIXES:
-            raise InputError(f"{path}: {unpacked.suffix} files are not read; {_SUPPORTED}")
+        if is_bare and start.startswith((*ZSTD, b"ARROW1")):
+            raise InputError(
+                f"{path} is zstd or Arrow, and .bin is for bare tokens; unpack it, or give it another name"
+            )
+        if (suffix := unpacked_suffix(path)).lower() in _REFUSED_SUFFIXES:
+            raise InputError(f"{path}: {suffix} files are not read; {_SUPPORTED}")
         return _bare(path, start) if is_bare else None
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -82,6 +82,7 @@ class TokenFile:
     name: str
     ids: Mapped | np.ndarray
     documents: Documents | None = None  # None where the format does not record them
+    is_parted: bool = False  # whether the stream's end id also ends documents, inside those that are recorded
 
 
 def joint_name(names: Sequence[str]) -> str:

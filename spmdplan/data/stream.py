@@ -17,7 +17,7 @@ _SAMPLES, _SAMPLE = 256, 4096  # the runs of tokens by which a stream is recogni
 
 class Stream:
     def __init__(self, files: Sequence[TokenFile], vocab: int, end_id: int | None = None) -> None:
-        """`end_id` ends the documents of a file that has no index."""
+        """`end_id` ends the documents of a file that has no index, or that `is_parted`."""
         self.files, self._vocab, self._end_id = files, vocab, end_id
         self.name = joint_name([file.name for file in files])
         self._edges = [0, *itertools.accumulate(len(file.ids) for file in files)]
@@ -42,11 +42,12 @@ class Stream:
         runs = []
         for file, first, last in self._spans(start, stop):
             opens = np.zeros(last - first, bool)
+            if file.is_parted or not file.documents:
+                opens[1:] = file.ids[first : last - 1] == self._end_id
+                opens[0] = first > 0 and file.ids[first - 1] == self._end_id
             if file.documents:
                 opens[[at - first for at in file.documents.starts(first, last)]] = True
-            else:
-                opens[1:] = file.ids[first : last - 1] == self._end_id
-            opens[0] |= first == 0 or (not file.documents and file.ids[first - 1] == self._end_id)
+            opens[0] |= first == 0
             runs.append(opens)
         return np.concatenate(runs)
 

@@ -1,11 +1,13 @@
 """Text to ids and back: as UTF-8 bytes, or through any Hugging Face `tokenizer.json`."""
 
+import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,9 +17,14 @@ from spmdplan.errors import InputError
 
 BYTES = "bytes"
 _MAIN, _SETTINGS = "tokenizer.json", ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
-_TEMPLATE = "chat_template.jinja"
-FILES = (_MAIN, _TEMPLATE, *_SETTINGS)
+TEMPLATE, _TOOL_TEMPLATE = "chat_template.jinja", "additional_chat_templates/tool_use.jinja"
+FILES = (_MAIN, TEMPLATE, *_SETTINGS)
 _USUAL_ENDS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
+
+
+class Located(NamedTuple):
+    ids: np.ndarray
+    characters: Callable[[int], tuple[int, int]]  # the range of the text that the token at a place stands for
 
 
 class Tokenizer(ABC):
@@ -27,13 +34,41 @@ class Tokenizer(ABC):
     opening: Sequence[int] = ()  # what comes before each document
     end: int | None = None  # the id that follows each document
     begin: int | None = None  # the id of `bos_token`, whether or not documents open with it
+    doubles_opening: bool = False  # whether a text that has the opening gets it again
+    templates: Mapping[str, str] = {}  # for chats, by name
+    variables: Mapping[str, str] = {}  # what templates call the special tokens, such as `eos_token`
+    special_tokens: Sequence[str] = ()
+
+    def missing_opening(self, ids: np.ndarray) -> np.ndarray:
+        has_it = not self.doubles_opening and ids[: len(self.opening)].tolist() == list(self.opening)
+        return np.array([] if has_it else self.opening, np.int32)
+
+    def missing_end(self, ids: np.ndarray) -> np.ndarray:
+        return np.array([] if self.end is None or ids[-1:].tolist() == [self.end] else [self.end], np.int32)
+
+    def with_template(self, source: str) -> Self:
+        other = copy.copy(self)
+        other.templates = {"default": source}
+        return other
+
+    def with_first_rules(self) -> Self:
+        """As the first release tokenized, for the runs that it began."""
+        return self
+
+    def can_end(self, token: int) -> bool:
+        """Whether generation could stop at this id, since ordinary text does not have it."""
+        return False
+
+    @abstractmethod
+    def locate(self, texts: list[str]) -> list[Located]:
+        """The ids of each chat's text, as transformers gives them."""
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         """The ids of each text, without `opening` and `end`."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int], shows_special: bool = False) -> str: ...
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -46,15 +81,25 @@ class _Bytes(Tokenizer):
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def locate(self, texts: list[str]) -> list[Located]:
+        def located(ids: np.ndarray) -> Located:
+            counts = np.cumsum(ids & 0xC0 != 0x80)  # a byte of the form 10xxxxxx continues a character
+            return Located(ids.astype(np.int32), lambda at: (counts[at] - 1, counts[at]))
+
+        return [located(ids) for ids in self.encode(texts)]
+
+    def decode(self, ids: Sequence[int], shows_special: bool = False) -> str:
         return bytes(ids).decode(errors="replace")
 
     def save(self, folder: Path) -> None:
-        """Bytes need no files."""
+        """Bytes need no files of their own."""
+        if self.templates:
+            folder.mkdir(exist_ok=True)
+            (folder / TEMPLATE).write_text(self.templates["default"], encoding="utf-8")
 
 
 class _Trained(Tokenizer):
-    def __init__(self, main: Path, settings: dict[str, Path], template: Path | None) -> None:
+    def __init__(self, main: Path, settings: dict[str, Path], templates: dict[str, Path]) -> None:
         import tokenizers
 
         text = decode(main.read_bytes(), str(main))
@@ -66,17 +111,53 @@ class _Trained(Tokenizer):
         self._model.no_truncation()
         self._model.no_padding()
         self._text, self._settings = text, {name: read_json(path) for name, path in settings.items()}
-        self._template = decode(template.read_bytes(), str(template)) if template else None
+        in_files = {name: decode(path.read_bytes(), str(path)) for name, path in templates.items()}
+        self._own_templates = _templates_in(self._settings.get(_SETTINGS[0], {}))
+        self.templates = in_files or self._own_templates
         self.size = max(self._model.get_vocab().values()) + 1
         # Without the added tokens, which a model's chat version renames.
         entries = sorted(self._model.get_vocab(with_added_tokens=False).items())
         self.vocabulary = hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
 
-        self.begin, self.end = self._special("bos_token"), self._special("eos_token", *_USUAL_ENDS)
         probe = self._model.encode("a")
         first_ordinary = [*probe.special_tokens_mask, 0].index(0)
         self.opening = probe.ids[:first_ordinary]
-        self.digest = hashlib.sha256(f"{self.end} {text}".encode()).hexdigest()
+        closing = [own for own, is_added in zip(probe.tokens, probe.special_tokens_mask) if is_added][first_ordinary:]
+        self.begin = self._special("bos_token")
+        self._end_with(self._special("eos_token", *closing[:1], *_USUAL_ENDS))
+        self._model.post_processor = None  # it has told what it adds, and may trim the spaces from tokens' ranges
+
+    def with_first_rules(self) -> Self:
+        other = copy.copy(self)
+        other.doubles_opening = True
+        other._end_with(self._special("eos_token", *_USUAL_ENDS))
+        return other
+
+    def _end_with(self, end: int | None) -> None:
+        self.end, self.digest = end, hashlib.sha256(f"{end} {self._text}".encode()).hexdigest()
+        main, older = self._saved_settings()[_SETTINGS[0]], self._settings.get(_SETTINGS[1], {})
+        declared = older | main if "added_tokens_decoder" in main else main | older  # as transformers ranks them
+        if isinstance(extra := main.get("extra_special_tokens"), dict):
+            declared |= extra
+        names = {key: own.get("content") if isinstance(own, dict) else own for key, own in declared.items()}
+        self.variables = {key: own for key, own in names.items() if key.endswith("_token") and isinstance(own, str)}
+        added = [own.content for own in self._model.get_added_tokens_decoder().values() if own.special]
+        known = [own for own in self.variables.values() if self._model.token_to_id(own) is not None]
+        self.special_tokens = sorted({*added, *known})
+
+    @cached_property
+    def _chat_model(self) -> Any:
+        """transformers never splits a token that the settings name, even if tokenizer.json does not list it."""
+        added = {own.content for own in self._model.get_added_tokens_decoder().values()}
+        if not (missing := [own for own in self.special_tokens if own not in added]):
+            return self._model
+        model = copy.deepcopy(self._model)
+        model.add_special_tokens(missing)
+        return model
+
+    def can_end(self, token: int) -> bool:
+        added = self._chat_model.get_added_tokens_decoder().get(token)
+        return added is not None and bool(added.content.strip())
 
     def _special(self, key: str, *usual: str) -> int | None:
         """The id of the token that the settings give under `key`, or else of the first usual token that exists."""
@@ -88,19 +169,40 @@ class _Trained(Tokenizer):
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(own.ids, np.int32) for own in self._model.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._model.decode(list(ids))
+    def locate(self, texts: list[str]) -> list[Located]:
+        encoded = self._chat_model.encode_batch(texts, add_special_tokens=False)
+        return [Located(np.array(own.ids, np.int32), own.token_to_chars) for own in encoded]
+
+    def decode(self, ids: Sequence[int], shows_special: bool = False) -> str:
+        return self._model.decode(list(ids), skip_special_tokens=not shows_special)
+
+    def _saved_settings(self) -> dict[str, dict[str, Any]]:
+        plain: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        if self.end is not None:
+            plain["eos_token"] = self._model.id_to_token(self.end)
+        return {_SETTINGS[0]: plain} | self._settings
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         (folder / _MAIN).write_text(self._text, encoding="utf-8")
-        if self._template:
-            (folder / _TEMPLATE).write_text(self._template, encoding="utf-8")
-        plain: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
-        if self.end is not None:
-            plain["eos_token"] = self._model.id_to_token(self.end)
-        for name, settings in ({_SETTINGS[0]: plain} | self._settings).items():
+        files = self._saved_settings()
+        if self.templates != self._own_templates:  # so that no reader finds the one that was replaced
+            files[_SETTINGS[0]] = main = {k: own for k, own in files[_SETTINGS[0]].items() if k != "chat_template"}
+            if len(self.templates) == 1:
+                (folder / TEMPLATE).write_text(self.templates["default"], encoding="utf-8")
+            else:
+                main["chat_template"] = [{"name": name, "template": own} for name, own in self.templates.items()]
+        for name, settings in files.items():
             (folder / name).write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+def _templates_in(settings: Mapping[str, Any]) -> dict[str, str]:
+    """A tokenizer_config.json holds one template, or several with their names."""
+    found = settings.get("chat_template") or {}
+    if isinstance(found, list):
+        found = {own.get("name"): own.get("template") for own in found if isinstance(own, dict)}
+    named = found if isinstance(found, dict) else {"default": found}
+    return {str(name): own for name, own in named.items() if isinstance(own, str)}
 
 
 def open_tokenizer(source: str, revision: str | None = None) -> Tokenizer:
@@ -116,4 +218,8 @@ def open_tokenizer(source: str, revision: str | None = None) -> Tokenizer:
     else:
         main, home = hub_file(source, _MAIN, revision), source
     settings = {name: file for name in _SETTINGS if home and (file := optional_file(home, name, revision))}
-    return _Trained(main, settings, optional_file(home, _TEMPLATE, revision) if home else None)
+    templates = {}
+    if home and (default := optional_file(home, TEMPLATE, revision)):
+        for_tools = optional_file(home, _TOOL_TEMPLATE, revision)
+        templates = {"default": default} | ({"tool_use": for_tools} if for_tools else {})
+    return _Trained(main, settings, templates)

@@ -6,26 +6,25 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from spmdplan.config.load import Config
-from spmdplan.data.batches import Row, batches, synthetic_rows, training_rows, window
+from spmdplan.data.batches import Row, Rows, batches, synthetic_rows, training_rows, whole_windows, window
+from spmdplan.data.example_encoder import Examples
 from spmdplan.data.formats import expand
-from spmdplan.data.stream import Stream
+from spmdplan.data.packing import Packed, packed
+from spmdplan.data.stream import CHECKED_PREFIX, Stream
 from spmdplan.errors import InputError
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import ceil_div
 from spmdplan.runtime import hosts
+from spmdplan.training.reading import Reading
 from spmdplan.training.sources import Sources
+from spmdplan.training.summary import example_lines
 
 Batch = dict[str, Any]
-
-
-class HeldOut(NamedTuple):
-    """Rows in which each held-out token is predicted once. In a row beyond `count`, nothing counts."""
-
-    row: Callable[[int], Row]
-    count: int  # type: ignore[assignment]
+HeldOut = Rows  # in which each held-out token is predicted once
+Part = Stream | Packed
 
 
 class Feed:
@@ -36,48 +35,65 @@ class Feed:
 
         `begun` is the description of a checkpoint of the run, if it has one.
         """
-        self._config, self._data = config, config.data
-        self.sources = Sources(config, trusts_tokenizer=is_trained or config.tokenizer == config.model.pretrained)
+        self._config, self._data, self._reading = config, config.data, Reading.of(begun)
+        self.sources = Sources(config, is_trained or config.tokenizer == config.model.pretrained, self._reading)
 
     def rows(self) -> Callable[[int], Row]:
         data, seed = self._data, self._config.train.seed
         if data.synthetic:
             return synthetic_rows(data.seq_len, self._config.model.sizes.vocab, seed, data.mask_documents)
-        streams = [trained for trained, _ in self._parts]
+        parts = self._trained
         if swept := [path for path, is_named in self._overlap().items() if not is_named]:
             raise InputError(f"{swept[0]} is in data.path and in data.eval_path, so it would not be held out")
         self.held_out()
-        return training_rows(streams, self._weights, data.seq_len, data.mask_documents, seed if data.shuffle else None)
+        sources = [
+            Rows(own.row, len(own))
+            if isinstance(own, Packed)
+            else whole_windows(own, data.seq_len, data.mask_documents)
+            for own in parts
+        ]
+        return training_rows(sources, self._weights, seed if data.shuffle else None)
 
     def held_out_rows(self) -> HeldOut | None:
-        data, streams = self._data, self.held_out()
-        first_rows = [0, *itertools.accumulate(ceil_div(max(len(own) - 1, 0), data.seq_len) for own in streams)]
+        data, parts = self._data, self.held_out()
+        counts = (
+            len(own) if isinstance(own, Packed) else ceil_div(max(len(own) - 1, 0), data.seq_len) for own in parts
+        )
+        first_rows = [0, *itertools.accumulate(counts)]
 
         def row(number: int) -> Row:
-            at = min(bisect.bisect_right(first_rows, number), len(streams)) - 1
-            return window(streams[at], number - first_rows[at], data.seq_len, data.mask_documents)
+            at = min(bisect.bisect_right(first_rows, number), len(parts)) - 1
+            part, index = parts[at], number - first_rows[at]
+            return (
+                part.row(index) if isinstance(part, Packed) else window(part, index, data.seq_len, data.mask_documents)
+            )
 
-        return HeldOut(row, first_rows[-1]) if streams else None
+        return HeldOut(row, first_rows[-1]) if parts else None
 
     def about(self) -> dict[str, Any]:
         """What a checkpoint records of the data. `end_ids` are those with which the model is taught to stop."""
+        trained = [] if self._data.synthetic else self._trained
+        keys = {"data.path": trained, "data.eval_path": self.held_out() if self._data.eval_path else []}
+        examples = [own for own in trained if isinstance(own, Packed)]
+        ends = [end for own in examples for end in own.examples.findings.end_ids]
         tokenizer = self.sources.tokenizer()
-        return {"end_ids": [tokenizer.end] if tokenizer and tokenizer.end is not None else []}
+        if (not examples or len(examples) < len(trained)) and tokenizer and tokenizer.end is not None:
+            ends.append(tokenizer.end)
+        with_examples = [key for key, parts in keys.items() if any(isinstance(own, Packed) for own in parts)]
+        return self._reading.about(with_examples) | {"end_ids": list(dict.fromkeys(ends))}
 
-    def held_out(self) -> list[Stream]:
-        data = self._data
-        if data.eval_path:
-            streams = [self.sources.stream(data.eval_path, "data.eval_path")]
-        else:
-            streams = [held for _, held in self._parts] if data.eval_fraction else []
-        if streams and max(map(len, streams)) < 2:
-            key = "data.eval_path" if data.eval_path else f"data.eval_fraction = {data.eval_fraction}"
-            raise InputError(f"{key} holds out fewer than 2 tokens, so there is nothing to predict")
-        return streams
+    def held_out(self) -> list[Part]:
+        return self._held_out
 
     def summary(self) -> list[str]:
         """Lines that describe the training data, so that the user can recognise it."""
-        return [" ".join(filter(None, (self._description(), self.warning())))]
+        lines = [" ".join(filter(None, (self._description(), self.warning())))]
+        for part in [] if self._data.synthetic else self._trained:
+            if isinstance(part, Packed) and (tokenizer := self.sources.tokenizer()):
+                lines += example_lines(part, tokenizer, self.sources.unused_text[part.name])
+            elif isinstance(part, Stream) and self._data.mask_documents:
+                lines += _lone_document_warning(part)
+        return lines
 
     def _description(self) -> str:
         data, train = self._data, self._config.train
@@ -87,13 +103,14 @@ class Feed:
         files = ", ".join(names[:4])
         if len(names) > 4:
             files += f" and {len(names) - 4:,} more"
-        count = sum(len(trained) for trained, _ in self._parts)
+        count = sum(own.tally.tokens if isinstance(own, Packed) else len(own) for own in self._trained)
         text = f"Data: {count:,} tokens of {files}"
-        if self.sources.has_read_text and (tokenizer := self.sources.tokenizer()):
+        if self.sources.has_read_text:
             text += f", with text read as {self._config.tokenizer}"
-            if tokenizer.end is not None:
-                text += f" and ended by id {tokenizer.end}"
-        epochs = (train.steps or 0) * train.global_batch * data.seq_len / count
+            if ends := self.about()["end_ids"]:
+                text += f" and ended by id {' or '.join(map(str, ends))}"
+        room = sum(len(own) * data.seq_len if isinstance(own, Packed) else len(own) for own in self._trained)
+        epochs = (train.steps or 0) * train.global_batch * data.seq_len / room
         return f"{text}. The run takes {epochs:,.2f} epochs."
 
     def warning(self) -> str | None:
@@ -104,7 +121,10 @@ class Feed:
         """Identifies the training tokens and their mixture, wherever the files are. Checkpoints store this text."""
         if self._data.synthetic:
             return "synthetic"
-        prints = [trained.fingerprint(self._data.mask_documents) for trained, _ in self._parts]
+        prints = [
+            own.fingerprint() if isinstance(own, Packed) else own.fingerprint(self._data.mask_documents)
+            for own in self._trained
+        ]
         if len(prints) == 1:
             return prints[0]
         return "; ".join(f"{own} x {weight / sum(self._weights):.12g}" for own, weight in zip(prints, self._weights))
@@ -114,17 +134,50 @@ class Feed:
         return [source.weight for source in self._data.path] if self._data.path else [1.0]
 
     @cached_property
-    def _parts(self) -> list[tuple[Stream, Stream]]:
-        """For each source, the part that is trained on and the part at its end that is held out."""
-        data, model = self._data, self._config.model
-        if data.path:
-            streams = [self.sources.stream(source.path, "data.path") for source in data.path]
-        elif model.pretrained:
+    def _opened(self) -> list[Stream | Examples]:
+        if self._data.path:
+            return [self.sources.open(source.path, "data.path") for source in self._data.path]
+        if self._config.model.pretrained:
             raise InputError("data.path is required with model.pretrained")
+        return [self.sources.builtin()]
+
+    @cached_property
+    def _trained(self) -> list[Part]:
+        parts = [self._part(own, 0, self._edge(own)) for own in self._opened]
+        if empty := [own for own in parts if isinstance(own, Packed) and not len(own)]:
+            raise _nothing_to_learn(empty[0], "data.path")
+        return parts
+
+    @cached_property
+    def _held_out(self) -> list[Part]:
+        data = self._data
+        if data.eval_path:
+            whole = self.sources.open(data.eval_path, "data.eval_path")
+            key, parts = "data.eval_path", [self._part(whole, 0, len(whole))]
+        elif data.eval_fraction:
+            key = f"data.eval_fraction = {data.eval_fraction}"
+            parts = [self._part(own, self._edge(own), len(own)) for own in self._opened]
         else:
-            streams = [self.sources.builtin()]
-        edges = [len(stream) - round(len(stream) * data.eval_fraction) for stream in streams]
-        return [(stream.part(0, edge), stream.part(edge, len(stream))) for stream, edge in zip(streams, edges)]
+            return []
+        if any(len(own) >= (1 if isinstance(own, Packed) else 2) for own in parts):
+            return parts
+        if isinstance(parts[0], Packed):
+            raise _nothing_to_learn(parts[0], key)
+        raise InputError(f"{key} holds out fewer than 2 tokens, so there is nothing to predict")
+
+    def _edge(self, source: Stream | Examples) -> int:
+        """The token, or the example, from which on a source is held out."""
+        return len(source) - round(len(source) * self._data.eval_fraction)
+
+    def _part(self, source: Stream | Examples, start: int, stop: int) -> Part:
+        if isinstance(source, Stream):
+            return source.part(start, stop)
+        part = packed(source, range(start, stop), self._data.seq_len, shares_rows=self._data.mask_documents)
+        if (largest := part.tally.largest_id) >= (vocab := self._config.model.sizes.vocab):
+            raise InputError(
+                f"{part.name}: token id {largest} is beyond model.vocab = {vocab}; use at least {largest + 1}"
+            )
+        return part
 
     def _overlap(self) -> dict[Path, bool]:
         """The held-out files that are trained on too, and whether `data.path` names each by itself."""
@@ -143,11 +196,37 @@ def _files(patterns: Sequence[str]) -> list[Path]:
     return [path for pattern in patterns for path in expand(pattern)]
 
 
+def _nothing_to_learn(part: Packed, key: str) -> InputError:
+    tally = part.tally
+    if not tally.examples:
+        return InputError(
+            f"{key} gets no whole example of {part.name}; use more examples, or another data.eval_fraction"
+        )
+    if tally.cut_before_response:
+        cause = f"data.seq_len = {part.length} cuts {tally.cut_before_response:,} before the response; use a longer one"
+    else:
+        cause = f'none of its {tally.examples:,} has a response; give them one, or set data.train_on = "all"'
+    return InputError(f"{key}: the examples of {part.name} have no trained token, since {cause}")
+
+
+def _lone_document_warning(stream: Stream) -> list[str]:
+    if not len(stream) or stream.opens_document(0, CHECKED_PREFIX)[1:].any():
+        return []
+    extent = "is" if len(stream) <= CHECKED_PREFIX else f"is, in its first {CHECKED_PREFIX:,} tokens,"
+    return [
+        f"Warning: {stream.name} {extent} one document, so data.mask_documents keeps nothing apart there. "
+        "Set data.end_id to the id that ends each document, or give each a record."
+    ]
+
+
 def require_masking(config: Config, layout: Layout) -> None:
     """Refuses to keep documents apart with a model whose attention would not."""
     is_masked = "positions" in layout.block_reads and layout.masks_documents
     if config.data.mask_documents and not is_masked:
-        raise InputError(f"data.mask_documents: {config.model.family} does not give its attention the positions")
+        raise InputError(
+            f"data.mask_documents: {config.model.family} does not give its attention the positions, "
+            "which keep documents and examples apart"
+        )
 
 
 def placed_batches(row: Callable[[int], Row], steps: range, planned: Batch) -> Generator[Batch, None, None]:

@@ -1,35 +1,51 @@
-"""Opens the files of a config as streams of one tokenizer's ids."""
+"""Opens the files of a config as streams of one tokenizer's ids, or as its examples."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from spmdplan.config.load import Config
 from spmdplan.data.encoder import Encoder
+from spmdplan.data.example_encoder import ExampleEncoder, Examples
 from spmdplan.data.formats import expand, open_tokens
 from spmdplan.data.hub import optional_file
 from spmdplan.data.mapped import TokenFile
 from spmdplan.data.origin import note_of, origin_of
 from spmdplan.data.stream import Stream
+from spmdplan.data.template import Template
 from spmdplan.data.tokenizer import Tokenizer, open_tokenizer
 from spmdplan.errors import InputError
 from spmdplan.report.progress import tokenizing
+from spmdplan.training.reading import Reading, example_files, is_plain_text
 
 _PROBED = 4096  # ids at a file's start, which show whether it holds bytes
 
 
 class Sources:
-    def __init__(self, config: Config, trusts_tokenizer: bool) -> None:
+    def __init__(self, config: Config, trusts_tokenizer: bool, reading: Reading) -> None:
         """A trusted tokenizer may have added tokens beyond the vocabulary. Each id is checked in any case."""
-        self._config, self._trusts_tokenizer = config, trusts_tokenizer
+        self._config, self._trusts_tokenizer, self._reading = config, trusts_tokenizer, reading
         self._is_named = bool(config.data.tokenizer or config.model.pretrained)
         self._token_files: dict[Path, TokenFile] = {}
         self.has_read_text = False
+        self.unused_text: dict[str, str | None] = {}  # for each file of examples, a field that could be read as text
 
     def builtin(self) -> Stream:
         return Stream([self._encoder().builtin()], self._config.model.sizes.vocab)
 
-    def stream(self, patterns: Sequence[str], key: str) -> Stream:
+    def open(self, patterns: Sequence[str], key: str) -> Stream | Examples:
+        if not (found := example_files(self._config, patterns, key, self._reading, lambda: self._tokenizer)):
+            return self._stream(patterns, key)
+        tokenizer, trains_all = self._for_text(), self._config.data.train_on == "all"
+        self._require_one_tokenizer()
+        template = template_of(self._config, tokenizer, self._reading)
+        examples = ExampleEncoder(tokenizer, template, trains_all, tokenizing).cached(found.paths)
+        self.unused_text[examples.codes.name] = found.unused_text
+        return examples
+
+    def _stream(self, patterns: Sequence[str], key: str) -> Stream:
         files: list[TokenFile] = []
         for pattern in patterns:
             opened = {path: open_tokens(path) for path in expand(pattern)}
@@ -38,9 +54,23 @@ class Sources:
             if tokens and texts:  # most likely notes beside token files
                 raise InputError(f"{key}: {pattern} mixes text ({texts[0]}) with token ids ({min(tokens)}); use a glob")
             self._token_files |= tokens
-            files += tokens.values() or [self._encoder().cached(texts)]
+            files += [self._parted(file) if _is_one_document(file) else file for file in tokens.values()]
+            files += self._tokenized(texts)
         self._require_one_tokenizer()
         return Stream(files, self._config.model.sizes.vocab, self._end_id(files))
+
+    def _tokenized(self, texts: list[Path]) -> list[TokenFile]:
+        """A record is one document whatever it holds, since a chat's text has an end token after each turn."""
+        runs = itertools.groupby(texts, lambda path: self._parts_files and is_plain_text(path))
+        files = [(self._encoder().cached(list(paths)), is_plain) for is_plain, paths in runs]
+        return [self._parted(file) if is_plain else file for file, is_plain in files]
+
+    @property
+    def _parts_files(self) -> bool:
+        return self._config.data.mask_documents and not self._reading.has_first_rules
+
+    def _parted(self, file: TokenFile) -> TokenFile:
+        return replace(file, is_parted=self._parts_files)
 
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer of the files opened so far, if it is known. Ids below 256 are taken for bytes."""
@@ -55,12 +85,16 @@ class Sources:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         try:
-            return open_tokenizer(self._config.tokenizer, self._config.tokenizer_revision)
+            opened = open_tokenizer(self._config.tokenizer, self._config.tokenizer_revision)
         except InputError as error:
             advice = "" if self._config.data.tokenizer else '; name another, such as "bytes"'
             raise InputError(f"data.tokenizer: {error}{advice}") from None
+        return self._reading.adapted(opened, self._config.data.chat_template)
 
     def _encoder(self) -> Encoder:
+        return Encoder(self._for_text(), self._config.data.text_field, tokenizing)
+
+    def _for_text(self) -> Tokenizer:
         config, tokenizer = self._config, self._tokenizer
         if tokenizer.size > config.model.sizes.vocab and not self._trusts_tokenizer:
             raise InputError(
@@ -68,16 +102,18 @@ class Sources:
                 f"use at least {tokenizer.size}"
             )
         self.has_read_text = True
-        return Encoder(tokenizer, config.data.text_field, tokenizing)
+        return tokenizer
 
     def _end_id(self, files: Sequence[TokenFile]) -> int | None:
-        """The id that ends a document, for the files that have no index of their documents."""
+        """The id that ends a document, for the files that have no index of their documents, or are parted."""
         data = self._config.data
         bare = [file for file in files if file.documents is None]
-        if data.end_id is not None or not (data.mask_documents and bare):
+        if data.end_id is not None or not (data.mask_documents and (bare or any(own.is_parted for own in files))):
             return data.end_id
         if (tokenizer := self.tokenizer()) and tokenizer.end is not None:
             return tokenizer.end
+        if not bare:
+            return None
         raise InputError(
             f"data.mask_documents: {bare[0].name} does not record its documents; "
             "set data.end_id to the id that ends each"
@@ -105,3 +141,13 @@ class Sources:
                     f"{path} was tokenized as {origin.tokenizer}, and this run's tokenizer is {name}; "
                     f"tokenize it again with --tokenizer, or if the two agree, remove {note_of(path)}"
                 )
+
+
+def template_of(config: Config, tokenizer: Tokenizer, reading: Reading) -> Template | None:
+    name = config.data.chat_template or config.tokenizer
+    return Template(tokenizer.templates, tokenizer.variables, reading.day, name) if tokenizer.templates else None
+
+
+def _is_one_document(file: TokenFile) -> bool:
+    """As `tokenize` makes of one plain file."""
+    return file.documents is not None and file.documents.count <= 2

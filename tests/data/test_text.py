@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 import spmdplan
 from spmdplan import InputError
-from spmdplan.data import documents
+from spmdplan.data import documents, records
 from spmdplan.data.encoder import Encoder
 from support.tokens import feed, ids_of, index, stream_of, trained_tokenizer
 
@@ -111,14 +111,24 @@ def test_text_is_tokenized_once_and_again_when_it_changes(monkeypatch):
         ("a.jsonl", b'{"text": "a"}\n{"txt": "b"}', "a.jsonl, line 2 has no field 'text'"),
         ("a.jsonl", b'{"q": "a", "a": "b"}', "set data.text_field"),
         ("a.jsonl", b'{"text": "' + b"a" * 200 + b'"}', "line 1: the record is over the limit of 100"),
-        ("a.json", b'[{"text": "a"}]', "not a JSON object"),
+        ("a.json", b'[{"text": "a"},\n"b"]', "a.json, line 2 (record 2): not a record"),
+        ("a.json", b'[{"role": "user", "content": "a"}]', "not a record"),
+        ("a.json", b'[{"text": "a"},\n{"text" "b"}]', "a.json, line 2 (record 2): not valid JSON"),
+        ("a.json", b'[{"text": "a"},\n{"text": "b"}', "not valid JSON"),
+        ("a.csv", b'text,id\n"a\nb",1\nc,d,2\n', "a.csv, line 4 has 3 cells, and the first row names 2"),
+        ("a.csv", b'text,id\na,1\n"b,2\nc,3\n', "a.csv, line 3: not valid CSV"),
+        ("a.csv", b"one document\nand another\n", "The first row must name the columns"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "give `train` the file as it is"),
+        ("a.jsonl", b'{"instruction": "a", "output": "b"}', "give `train` the file as it is"),
+        ("a.jsonl.zst", pyarrow.compress(json_lines().encode(), "zstd", asbytes=True)[:-4], "cut short or damaged"),
+        ("a.arrow", b"ARROW1 and no more", "cut short or damaged"),
         ("a.jsonl.gz", gzip.compress(json_lines().encode())[:-12], "cut short"),
         ("a.parquet", b"PAR1 and no more", "cut short or damaged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_text_that_cannot_be_read_is_refused_and_leaves_no_file(name, content, message, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_RECORD", 100)
+    monkeypatch.setattr(records, "MAX_RECORD", 100)
     Path(name).write_bytes(content)
     with pytest.raises(InputError, match=re.escape(message)):
         spmdplan.tokenize(name, "out/a")
