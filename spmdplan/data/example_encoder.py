@@ -58,8 +58,8 @@ class ExampleEncoder:
 
     def cached(self, sources: Sequence[Path]) -> Examples:
         tokenizer, template = self._tokenizer, self._template
-        key = [tokenizer.digest, tokenizer.special_tokens, template and template.identity, self._trains_all]
-        prefix = cache_prefix(FOLDER, [*key, [state_of(path) for path in sources]])
+        key = [tokenizer.digest, tokenizer.special_tokens, tokenizer.chat_steps, template and template.identity]
+        prefix = cache_prefix(FOLDER, [*key, self._trains_all, [state_of(path) for path in sources]])
         name = joint_name([str(path) for path in sources])
         with suppress(OSError, ValueError, TypeError):
             return open_examples(prefix, name)

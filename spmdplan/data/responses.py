@@ -17,7 +17,7 @@ from spmdplan.errors import InputError
 
 Span = tuple[int, int]  # of characters
 
-_MARK = re.compile("\ufdd0([0-9]+)\ufdd1")  # Unicode keeps these two for a program's own use
+_MARK = re.compile("\ufdd0([0-9]{1,9})\ufdd1")  # Unicode keeps these two for a program's own use
 _WORDS = re.compile(r"(?s)<[^<>]*>|\w+|.")
 _PROBE = [{"role": "user", "content": "Q"}, {"role": ASSISTANT, "content": "A"}]
 
@@ -79,7 +79,8 @@ class Responses:
 
     def _tail(self, chat: _Chat, count: int, prompts: bool) -> tuple[int, str]:
         """How the first `count` messages end when they are rendered alone, from a place that the whole text has too."""
-        parts = _MARK.split(self._template.render(chat.messages[:count], chat.tools, prompts))
+        text = self._template.render(chat.messages[:count], chat.tools, prompts)
+        parts = _MARK.split(text) if chat.ends else [text]
         last = max((at for at in range(1, len(parts), 2) if int(parts[at]) in chat.ends), default=-1)
         return chat.ends[int(parts[last])] if last > 0 else 0, "".join(parts[last + 1 :: 2])
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from spmdplan.data.chat_tokenizer import for_chats, rebuilt_steps
 from spmdplan.data.hub import hub_file, is_local, optional_file, read_json
 from spmdplan.data.text import decode
 from spmdplan.errors import InputError
@@ -38,6 +39,7 @@ class Tokenizer(ABC):
     templates: Mapping[str, str] = {}  # for chats, by name
     variables: Mapping[str, str] = {}  # what templates call the special tokens, such as `eos_token`
     special_tokens: Sequence[str] = ()
+    chat_steps: str | None = None  # how chats are cut into words, if not as other text is
 
     def missing_opening(self, ids: np.ndarray) -> np.ndarray:
         has_it = not self.doubles_opening and ids[: len(self.opening)].tolist() == list(self.opening)
@@ -114,6 +116,7 @@ class _Trained(Tokenizer):
         in_files = {name: decode(path.read_bytes(), str(path)) for name, path in templates.items()}
         self._own_templates = _templates_in(self._settings.get(_SETTINGS[0], {}))
         self.templates = in_files or self._own_templates
+        self.chat_steps = rebuilt_steps(self._model, self._settings.get(_SETTINGS[0], {}))
         self.size = max(self._model.get_vocab().values()) + 1
         # Without the added tokens, which a model's chat version renames.
         entries = sorted(self._model.get_vocab(with_added_tokens=False).items())
@@ -147,13 +150,7 @@ class _Trained(Tokenizer):
 
     @cached_property
     def _chat_model(self) -> Any:
-        """transformers never splits a token that the settings name, even if tokenizer.json does not list it."""
-        added = {own.content for own in self._model.get_added_tokens_decoder().values()}
-        if not (missing := [own for own in self.special_tokens if own not in added]):
-            return self._model
-        model = copy.deepcopy(self._model)
-        model.add_special_tokens(missing)
-        return model
+        return for_chats(self._model, self.chat_steps, self.special_tokens)
 
     def can_end(self, token: int) -> bool:
         added = self._chat_model.get_added_tokens_decoder().get(token)

@@ -4,6 +4,7 @@ from datetime import date
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models, normalizers
 
 from spmdplan import InputError
 from spmdplan.data.tokenizer import open_tokenizer
@@ -127,6 +128,22 @@ def test_the_tokens_are_those_of_transformers():
         theirs = transformers.AutoTokenizer.from_pretrained(chat_tokenizer(template))
         wanted = [theirs.apply_chat_template(own["messages"], tools=own.get("tools"))["input_ids"] for own in records]
         assert [ids for ids, _ in examples_in(saved(records))] == wanted, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_a_tokenizer_like_llama_2s_puts_spaces_where_transformers_does(settings):
+    transformers = pytest.importorskip("transformers")
+    pieces = ["<unk>", "<s>", "</s>", *"▁[]QAqa", "▁[", "▁a"]
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [("▁", "["), ("▁", "a")]))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.save(f"{chat_tokenizer(TEMPLATES['no prompt'])}/tokenizer.json")
+    file = Path("tok/tokenizer_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": "LlamaTokenizer"} | settings))
+    record = chat("q", "a", "q  q", "a a")
+    [(ids, flags)] = examples_in(saved([record]))
+    assert ids == transformers.AutoTokenizer.from_pretrained("tok").apply_chat_template(record["messages"])["input_ids"]
+    assert "".join(pieces[own] for own, flag in zip(ids, flags) if flag) == "▁a▁</s>▁a▁a▁</s>"
 
 
 @pytest.mark.slow
