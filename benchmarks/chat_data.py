@@ -2,8 +2,8 @@
 
     python benchmarks/chat_data.py
 
-Each run is a process of its own with an empty cache, and its time leaves out imports and loading the tokenizer. Both sides
-go from a JSON Lines file to packed rows on disk, and must agree on the count of tokens and of trained tokens.
+Each run is a process of its own with an empty cache, and its time leaves out imports and loading the tokenizer. Both
+sides go from a JSON Lines file to packed rows on disk, and must agree on the count of tokens and of trained tokens.
 """
 
 import argparse

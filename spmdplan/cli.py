@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import io
 import json
 import logging
 import os
@@ -292,6 +293,8 @@ def main() -> None:
     gc.set_threshold(50_000)  # importing and tracing make many objects, and little garbage
     sys.path.append(os.getcwd())  # so that `model.family` can name a module beside the user
     logging.setLogRecordFactory(_EscapedRecord)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a run shows its data, which the locale may not encode
     try:
         _run_command()
     except SpmdplanError as error:

@@ -14,7 +14,7 @@ import numpy as np
 from spmdplan.data import megatron, records
 from spmdplan.data.cache import cache_prefix, read_facts, state_of, write_facts
 from spmdplan.data.encoder import Meter
-from spmdplan.data.examples import Example, example_columns, example_of, text_of
+from spmdplan.data.examples import USUAL_ROLES, Example, example_columns, example_of, text_of
 from spmdplan.data.mapped import TokenFile, joint_name
 from spmdplan.data.responses import Responses, Span
 from spmdplan.data.template import Template
@@ -33,6 +33,7 @@ class Findings:
 
     end_ids: list[int] = field(default_factory=list)  # the tokens with which responses end
     unshown_calls: int = 0  # examples with tool calls that the template does not print
+    odd_role: str | None = None  # the first that may be a slip, and where it is
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class ExampleEncoder:
                     raise records.too_long(record.where)
                 if self._template and not self._template.shows_tool_calls:
                     findings.unshown_calls += any(own.get("tool_calls") for own in example.messages)
+                if not findings.odd_role and (odd := {own["role"] for own in example.messages} - USUAL_ROLES):
+                    findings.odd_role = f"{min(odd)!r:.60} ({record.where})"
                 yield text
 
     def _text(self, example: Example) -> _Text:

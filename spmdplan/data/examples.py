@@ -21,6 +21,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
     "system": "system",
 }
+USUAL_ROLES = {*_ROLES.values(), "developer", "function", "ipython"}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 

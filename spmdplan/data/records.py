@@ -201,7 +201,8 @@ def _table(lines: Iterator[str], path: Path, delimiters: str) -> Iterator[Record
     if re.fullmatch(r"sep=.\n", head[-1]):
         delimiter, head[-1] = head[-1][4], "\n"
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
-    rows = csv.reader(itertools.chain(head, lines), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in head[-1]
+    rows = csv.reader(itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     names: list[str] = []
     line = 1
     try:

@@ -25,6 +25,8 @@ def example_lines(packed: Packed, tokenizer: Tokenizer, unused_text: str | None)
         yield f'The records have {unused_text!r} too. To train on that as text, set data.text_field = "{unused_text}".'
     if findings.unshown_calls:
         yield f"Warning: the chat template prints no tool calls. Examples that have some: {findings.unshown_calls:,}."
+    if findings.odd_role:
+        yield f'Warning: {findings.odd_role} is not a usual role. Only what "assistant" says is a response.'
     if not findings.end_ids:
         yield "Warning: no special token ends the responses, so the model is not taught to stop with one."
     yield f"An example, with what is trained in [[ ]]: {_marked(packed.codes_in(0)[0], tokenizer)}"

@@ -53,6 +53,7 @@ def test_examples_and_text_are_read_from_each_container_however_it_is_compressed
         ('prompt;completion\r\n"a\r\nb";é, c\r\n;\r\n', "utf-8-sig"),
         ('sep=;\r\n Prompt ;Completion;\r\n"a\nb";é, c;\r\n\r\n', "utf-8"),
         ('\nprompt\tcompletion\r\n"a\nb"\té, c', "utf-16"),
+        ('prompt, completion\n"a\nb", "é, c"\n', "utf-8"),
     ],
 )
 def test_a_table_is_read_as_spreadsheets_save_it(text, encoding):
@@ -147,6 +148,11 @@ def test_with_no_template_a_completion_is_joined_and_ended_and_a_chat_asks_for_o
     assert marked() == ["<s>q:« a</s>»", "<s>q«c</s>»"]
     with pytest.raises(InputError, match=r"line 1: a chat or an instruction needs .* data\.chat_template"):
         marked(saved([chat("q", "a")]))
+
+
+def test_a_role_that_may_be_a_slip_is_pointed_out():
+    saved([chat("q", "a"), {"messages": [*chat("q", "a", "q")["messages"], {"role": "asistant", "content": "b"}]}])
+    assert chat_feed().summary()[2].startswith("Warning: 'asistant' (a.jsonl, line 2) is not a usual role.")
 
 
 def test_a_text_field_that_holds_a_chat_is_told_to_be_unset():

@@ -69,8 +69,8 @@ def test_a_template_that_reads_the_date_is_given_that_of_the_runs_first_day():
     begun = {"data": chat_feed().about() | {"day": "2001-02-03"}}
     assert marked(begun=begun)[0].startswith("03 Feb 2001<|go|>")
     assert chat_feed(begun=begun).about() == begun["data"]
-    today = chat_feed(None, eval_path="a.jsonl").about()["day"]
-    assert marked(begun={"data": begun["data"] | {"day": today}})[0][:11] == f"{date.fromisoformat(today):%d %b %Y}"
+    before = date.today()
+    assert marked()[0][:11] in {f"{day:%d %b %Y}" for day in (before, date.today())}
 
 
 def test_a_template_comes_from_the_config_or_else_a_file_or_else_the_settings_and_is_saved():

@@ -18,19 +18,19 @@ RECORDS = [*(chat(*pair) for pair in ANSWERS.items()), chat("a", "yes", "b", "no
 SHARDED = {"fsdp": 2, "tp": 2, "pp": 2, "microbatches": 2}
 
 
-def tables(out, steps=3, lr=0.02, **pins):
+def tables(out, steps=3, optimizer="sgd", **pins):
     chat_tokenizer(None), saved(RECORDS), Path("own.jinja").write_text(PLAIN)
     return chat_config(
         data={"chat_template": "own.jinja", "eval_fraction": 0.25},
         train={"steps": steps, "out": out},
-        optimizer={"lr": lr, "decay": "constant"},
+        optimizer={"name": optimizer, "lr": 0.02, "decay": "constant"},
         cluster={"devices": 8 if pins else 1},
         parallel=ONE_DEVICE | pins,
     )
 
 
 def test_packed_examples_give_the_loss_of_each_alone_and_a_trained_model_answers_and_stops(capsys):
-    run = spmdplan.train(tables("run", steps=60))
+    run = spmdplan.train(tables("run", steps=60, optimizer="adamw"))
     printed = capsys.readouterr().out
     assert printed.index("<|go|>assistant\\n[[yes<|stop|>]]\\n") < printed.index("Compiling")
     Path("own.jinja").write_text("another")
@@ -48,15 +48,19 @@ def test_packed_examples_give_the_loss_of_each_alone_and_a_trained_model_answers
     assert {prompt: spmdplan.sample("run", prompt, temperature=0) for prompt in ANSWERS} == ANSWERS
     assert open_tokenizer(str(spmdplan.export("run", "hub"))).templates == {"default": PLAIN}
     with pytest.raises(spmdplan.InputError, match=r"data\.train_on = 'all', and the run in run has 'responses'"):
-        spmdplan.train(tables("run", steps=61), {"data.train_on": "all"})
+        spmdplan.train(tables("run", steps=61, optimizer="adamw"), {"data.train_on": "all"})
 
 
+@pytest.mark.slow
 def test_chats_give_one_devices_losses_under_a_saved_sharded_plan_and_across_a_resume():
-    wanted = curve(spmdplan.train(tables("one")))
+    """With SGD, since Adam makes a whole step of the rounding in a gradient that is nearly 0."""
+    wanted = spmdplan.train(tables("one"))
     spmdplan.plan(tables("sharded", **SHARDED)).save("plan.json")
     spmdplan.train(tables("sharded", steps=2, **SHARDED), plan="plan.json")
     shutil.rmtree("cache/spmdplan/examples-1")
-    assert curve(spmdplan.train(tables("sharded"))) == pytest.approx(wanted, abs=1e-5)
+    resumed = spmdplan.train(tables("sharded", **SHARDED))
+    for key in ("loss", "grad_norm"):
+        assert curve(resumed, key) == pytest.approx(curve(wanted, key), abs=1e-5)
 
 
 def test_a_plan_keeps_examples_apart_and_needs_no_data():
