@@ -28,6 +28,7 @@ class _Chat:
     messages: Sequence[Message]  # with their marks, unless marks change what the template does
     tools: list[Any] | None
     ends: dict[int, int]  # for each marked message, where its last word ends in the text
+    is_marked: bool
 
 
 class Responses:
@@ -74,13 +75,13 @@ class Responses:
                 ends, length = {}, 0
                 for before, number in zip(parts[::2], parts[1::2]):
                     ends[int(number)] = length = length + len(before)
-                return _Chat(text, marked, tools, ends)
-        return _Chat(text, messages, tools, {})
+                return _Chat(text, marked, tools, ends, True)
+        return _Chat(text, messages, tools, {}, False)
 
     def _tail(self, chat: _Chat, count: int, prompts: bool) -> tuple[int, str]:
         """How the first `count` messages end when they are rendered alone, from a place that the whole text has too."""
         text = self._template.render(chat.messages[:count], chat.tools, prompts)
-        parts = _MARK.split(text) if chat.ends else [text]
+        parts = _MARK.split(text) if chat.is_marked else [text]
         last = max((at for at in range(1, len(parts), 2) if int(parts[at]) in chat.ends), default=-1)
         return chat.ends[int(parts[last])] if last > 0 else 0, "".join(parts[last + 1 :: 2])
 
@@ -105,6 +106,11 @@ class Responses:
         text, calls_tools = chat.text, bool(chat.messages[at].get("tool_calls"))
         if not calls_tools and (usual := _after(chat, at, self.closing)) and usual > start:
             return usual
+        if chat.is_marked and at not in chat.ends and not calls_tools and text_of(chat.messages[at]).strip():
+            raise InputError(
+                f"the chat template of {self._template.name} does not print the content of message {at + 1}; "
+                "name one that does as data.chat_template"
+            )
         place, tail = self._tail(chat, at + 1, prompts=False)
         if place < start:
             place, tail = start, tail[start - place :]
@@ -115,6 +121,10 @@ class Responses:
         turn = tail[: token.end()] if token else tail.rstrip() or tail
         if text.startswith(turn, place):
             return place + len(turn)
+        if token and text.startswith(turn[: token.start()], place):  # a chat's last turn may have its own end token
+            end = self._special.match(text, place + token.start())
+            if end:
+                return end.end()
         # The turn reads otherwise once the chat goes on, so it runs to its end token, which must precede the next mark.
         limit = min((end for later, end in chat.ends.items() if later > at and end > place), default=len(text))
         ending = re.compile(re.escape(token[0])) if token and calls_tools else self._special

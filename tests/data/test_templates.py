@@ -99,6 +99,7 @@ def test_a_template_comes_from_the_config_or_else_a_file_or_else_the_settings_an
         (TEMPLATES["no prompt"], "a.jsonl, line 1: the chat template of tok fails on these messages: only users and"),
         ("{{ messages.__class__.__mro__ }}", "is unsafe"),
         ("{{ messages.append(1) }}", "is unsafe"),
+        (PLAIN.replace("m.content", "m.text"), "does not print the content of message 3"),
         ("a\n{% for %}", "tok, line 2: the template is not valid Jinja"),
         ("{{ messages | length }}" + TEMPLATES["counts letters"], "its response cannot be told apart"),
     ],
