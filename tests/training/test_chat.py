@@ -79,5 +79,6 @@ def test_a_run_of_the_first_release_keeps_its_tokens_through_two_resumes():
     spmdplan.train("run.toml", {"train.steps": 3})
     assert curve(spmdplan.train("run.toml")) == pytest.approx(released["losses"], abs=1e-5)
     assert spmdplan.evaluate("run", {"data.path": released["path"]}).loss == pytest.approx(released["loss"], abs=1e-5)
-    assert json.loads((spmdplan.export("run", "hub") / "config.json").read_text()).get("eos_token_id") is None
+    exported = json.loads((spmdplan.export("run", "hub") / "config.json").read_text())
+    assert 1 not in np.ravel(exported["eos_token_id"])  # the template's end token, which this run never saw
     assert re.fullmatch(r"a b.*", spmdplan.sample("run", "a b", tokens=1))
