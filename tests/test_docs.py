@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import pytest
 
 import spmdplan
 from spmdplan import nn
+from support.theirs import from_the_hub
 from support.tiny import ROOT, pinned
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,6 +53,17 @@ def test_the_readmes_commands_run_and_the_last_prints_what_it_shows():
 def test_a_pages_python_runs(page):
     output_of("-m", "spmdplan", "init")
     assert "step 2/2" in output_of("-c", "\n".join(blocks(f"docs/{page}.md", "python")))
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_recipe_teaches_a_chat_model_that_then_answers_and_stops_in_transformers_and_peft():
+    from_the_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    shutil.copytree(ROOT / "configs", "configs")
+    [commands], [example], [answer] = (blocks("docs/fine-tuning.md", language) for language in ("sh", "python", "text"))
+    printed = [output_of("-m", *shlex.split(line)) for line in commands.splitlines()]
+    assert "[[Ahoy! The capital of France be Paris. Arr!<|im_end|>]]" in printed[0]
+    assert printed[1] == answer.replace("<|im_end|>", "")
+    assert output_of("-c", example) == 2 * answer
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -60,7 +61,7 @@ class Encoder:
     def _encoded(self, texts: Iterable[Piece]) -> Iterator[tuple[np.ndarray, bool]]:
         """The ids of each piece, and whether the piece ends its document."""
         is_first, nothing = True, np.zeros(0, np.int32)
-        for batch in _batched(texts):
+        for batch in batched(texts, _BATCH):
             for ids, (_, is_last) in zip(self.tokenizer.encode([piece.text for piece in batch]), batch):
                 opening = self.tokenizer.missing_opening(ids) if is_first else nothing
                 closing = self.tokenizer.missing_end(ids) if is_last else nothing
@@ -68,12 +69,13 @@ class Encoder:
                 is_first = is_last
 
 
-def _batched(texts: Iterable[Piece]) -> Iterator[list[Piece]]:
+def batched(texts: Iterable[Any], characters: int) -> Iterator[list[Any]]:
+    """Runs of things that have a `text`, each of about so many characters."""
     batch, size = [], 0
-    for piece in texts:
-        batch.append(piece)
-        size += len(piece.text) + 64  # so that a batch of tiny records is bounded too
-        if size >= _BATCH:
+    for own in texts:
+        batch.append(own)
+        size += len(own.text) + 64  # so that a batch of tiny records is bounded too
+        if size >= characters:
             yield batch
             batch, size = [], 0
     yield batch

@@ -13,7 +13,7 @@ import numpy as np
 
 from spmdplan.data import megatron, records
 from spmdplan.data.cache import cache_prefix, read_facts, state_of, write_facts
-from spmdplan.data.encoder import Meter
+from spmdplan.data.encoder import Meter, batched
 from spmdplan.data.examples import USUAL_ROLES, Example, example_columns, example_of, text_of
 from spmdplan.data.mapped import TokenFile, joint_name
 from spmdplan.data.responses import Responses, Span
@@ -123,7 +123,7 @@ class ExampleEncoder:
             return (self._codes(text, located, ends) for text, located in zip(batch, encoded.result()))
 
         with ThreadPoolExecutor(1) as pool:
-            for batch in _batched(texts):
+            for batch in batched(texts, _BATCH):
                 waiting.append((batch, pool.submit(self._tokenizer.locate, [own.text for own in batch])))
                 if len(waiting) > 1:
                     yield from oldest()
@@ -153,14 +153,3 @@ class ExampleEncoder:
 
 def open_examples(prefix: Path, name: str) -> Examples:
     return Examples(prefix, replace(megatron.read(*megatron.pair(prefix)), name=name), Findings(**read_facts(prefix)))
-
-
-def _batched(texts: Iterable[_Text]) -> Iterator[list[_Text]]:
-    batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text.text) + 64  # so that a batch of tiny records is bounded too
-        if size >= _BATCH:
-            yield batch
-            batch, size = [], 0
-    yield batch

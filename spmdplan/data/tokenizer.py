@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from spmdplan.data.chat_tokenizer import for_chats, rebuilt_steps
-from spmdplan.data.hub import hub_file, is_local, optional_file, read_json
+from spmdplan.data.hub import commit_of, hub_file, is_local, optional_file, read_json
 from spmdplan.data.text import decode
 from spmdplan.errors import InputError
 
@@ -214,6 +214,7 @@ def open_tokenizer(source: str, revision: str | None = None) -> Tokenizer:
         raise InputError(f"the tokenizer {source} does not exist")
     else:
         main, home = hub_file(source, _MAIN, revision), source
+        revision = None if is_local(source) else commit_of(main) or revision  # so that all its files are of one commit
     settings = {name: file for name in _SETTINGS if home and (file := optional_file(home, name, revision))}
     templates = {}
     if home and (default := optional_file(home, TEMPLATE, revision)):

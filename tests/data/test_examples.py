@@ -140,6 +140,8 @@ def test_a_record_with_text_too_is_an_example_only_in_a_new_run_with_a_template(
     assert chat_feed(begun=resumed).about()["examples"] == []
     chat_tokenizer(None)
     assert chat_feed().about()["examples"] == []
+    assert "line 1 is an example, but its 'text' is read as text" in chat_feed().summary()[-1]
+    assert "Warning" not in chat_feed(text_field="text").summary()[-1]
 
 
 def test_with_no_template_a_completion_is_joined_and_ended_and_a_chat_asks_for_one():

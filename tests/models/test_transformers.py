@@ -9,6 +9,7 @@ import pytest
 
 import spmdplan
 from support.runs import curve, ended, saved_steps, start, wait_for
+from support.theirs import from_the_hub
 from support.tiny import PLAIN, ROOT, config
 from support.tokens import bare
 
@@ -38,16 +39,6 @@ def imported(source):
         optimizer={"name": "sgd", "lr": 0},
     )
     return spmdplan.train(tables | {"model": {"pretrained": source}})
-
-
-def from_the_hub(name):
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download(name, "model.safetensors")
-    except Exception as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
-    return name
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])

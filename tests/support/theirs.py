@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 VOCAB, ROWS, LENGTH, STEPS, RATE = 101, 4, 24, 3, 0.05
 IDS = np.random.default_rng(0).integers(0, VOCAB, STEPS * ROWS * LENGTH + 1, np.int32)
@@ -55,6 +56,16 @@ OLDER = {
     "llama": ({}, {"fsdp": 2, "tp": 2, "pp": 2, "microbatches": 2}),
     "gpt2": ({"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, {"tp": 2}),
 }
+
+
+def from_the_hub(name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return name
 
 
 def assert_close(ours, wanted):

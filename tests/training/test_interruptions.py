@@ -50,6 +50,20 @@ def test_sigkill_in_the_middle_of_a_save_loses_nothing_that_was_saved():
     assert_resumes_as_if_never_stopped(LONG)
 
 
+def test_lora_on_chats_is_killed_and_resumes_as_if_never_stopped():
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    Path("chat.jinja").write_text(turns + "{{ 'assistant:' if add_generation_prompt }}")
+    Path("a.jsonl").write_text("".join(f'{{"prompt": "{n}", "completion": "{n * n}"}}\n' for n in range(200)))
+    data = {"path": "a.jsonl", "chat_template": "chat.jinja", "seq_len": 64, "eval_fraction": 0.1}
+    train = {"steps": 10**6, "save_every": 2, "eval_every": 2, "z_loss": 0.01}
+    tables = config(data=data, train=train, optimizer=ENDLESS["optimizer"], lora={"rank": 2, "targets": "v_proj"})
+    process = start(tables)
+    wait_for(lambda: saved_steps("runs/run"), process)
+    process.kill()
+    ended(process, -signal.SIGKILL)
+    assert_resumes_as_if_never_stopped(tables)
+
+
 def test_a_disk_that_takes_no_more_is_reported_and_leaves_the_last_good_step():
     spmdplan.train(ENDLESS, {"train.steps": 2})
     process = start(ENDLESS, "--set", "train.save_every=2", "--set", "train.keep=1")
