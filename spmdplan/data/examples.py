@@ -45,7 +45,15 @@ def shape_of(fields: Mapping[str, Any]) -> tuple[str, ...] | None:
         if isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("[")):
             return (name,)
     present = [pair for pair in _PAIRS if pair[0] in fields and pair[1] in fields]
-    return min(present, key=lambda pair: fields[pair[1]] is None, default=None)
+    return min(present, key=lambda pair: fields[pair[1]] in (None, ""), default=None)
+
+
+def unread_fields(fields: Mapping[str, Any]) -> list[str]:
+    """Those of an example that hold text or a list, and have no part in its messages."""
+    shape = shape_of(fields) or ()
+    read = {*shape, "system", "tools", *((*_CONTEXTS, "history") if "instruction" in shape else ())}
+    with_content = (name for name, value in fields.items() if value and isinstance(value, str | list))
+    return [name for name in with_content if name.strip().lower() not in read]
 
 
 def example_of(record: Record) -> Example:
@@ -58,14 +66,14 @@ def example_of(record: Record) -> Example:
         names = ", ".join(f"{name!r:.60}" for name in list(record.fields)[:10]) or "no fields"
         raise InputError(
             f"this record has {names}; among examples, each needs messages, conversations, instruction with output "
-            "or response, or prompt with completion"
+            "or response, or prompt with completion. To read the file as text, set data.text_field"
         )
     given, answers = ([], _chat(fields[shape[0]], shape[0])) if len(shape) == 1 else _exchange(fields, *shape)
     system = _text(fields, "system", is_needed=False)
     if system.strip() and not any(own["role"] == "system" for own in (*given, *answers)):
         given = [{"role": "system", "content": system}, *given]
     responses = [at for at, own in enumerate(answers, len(given)) if _is_response(own)]
-    is_completion = shape[0] == "prompt" and len(given) == 1 and not any(_is_chat(fields[name]) for name in shape)
+    is_completion = shape[0] == "prompt" and len(given) == 1 and not any(_are_chats(fields))
     tools = [_parsed(tool, "a tool") for tool in _list(fields.get("tools") or [], "tools")]
     return Example([*given, *answers], responses, tools or None, is_completion)
 
@@ -84,19 +92,24 @@ def _is_response(message: Message) -> bool:
     return message["role"] == ASSISTANT and bool(says_something) and message.get("weight") != 0
 
 
-def _is_chat(value: Any) -> bool:
-    """A table's cell holds its messages as JSON."""
-    if isinstance(value, str):
-        return "".join(value[:40].split()).startswith(('[{"role":', '[{"content":', "[{'role':", "[{'content':"))
-    return isinstance(value, list)
+def _are_chats(fields: Mapping[str, Any]) -> tuple[bool, bool]:
+    """Of a prompt and its completion. A table's cells hold messages as JSON, but an answer may be JSON of its own."""
+
+    def is_written(value: Any) -> bool:
+        starts = '[{"role":', '[{"content":', "[{'role':", "[{'content':"
+        return isinstance(value, str) and "".join(value[:40].split()).startswith(starts)
+
+    prompt, completion = fields["prompt"], fields["completion"]
+    in_cells = is_written(prompt)
+    return in_cells or isinstance(prompt, list), (in_cells and is_written(completion)) or isinstance(completion, list)
 
 
 def _exchange(fields: Mapping[str, Any], question: str, answer: str) -> tuple[list[Message], list[Message]]:
     """The messages that are given, and those among which the responses are."""
     if question == "prompt":
         prompt, completion = (
-            _chat(fields[name], name) if _is_chat(fields[name]) else [{"role": role, "content": _text(fields, name)}]
-            for name, role in ((question, "user"), (answer, ASSISTANT))
+            _chat(fields[name], name) if is_chat else [{"role": role, "content": _text(fields, name)}]
+            for name, role, is_chat in zip((question, answer), ("user", ASSISTANT), _are_chats(fields))
         )
         return prompt, completion
     pairs = _list(fields.get("history") or [], "history")
@@ -113,7 +126,10 @@ def _text(fields: Mapping[str, Any], name: str, is_needed: bool = True) -> str:
         return str(value)
     if not is_needed and (value is None or value != value):  # pandas writes NaN for an empty cell
         return ""
-    raise InputError(f"{name!r} is {'null' if value is None else 'not text'}; mend or remove the record")
+    if value is None or value != value:
+        raise InputError(f"{name!r} is null; mend or remove the record")
+    advice = 'from pandas, save with orient="records"' if isinstance(value, dict) else "write it as a string"
+    raise InputError(f"{name!r} is not text, but {value!r:.60}; {advice}")
 
 
 def _parsed(value: Any, name: str) -> Any:
@@ -143,6 +159,8 @@ def _message(given: Any, name: str) -> Message:
     if not isinstance(role := message.get("role"), str):
         raise InputError(f'{name} has no role; write {{"role": "user", "content": "..."}}')
     message["role"] = _ROLES.get(role.strip().lower(), role)
+    if message.get("weight", 1) not in (0, 1):
+        raise InputError(f"{name} has the weight {message['weight']!r:.60}; use the number 0 or 1")
     if "tool_calls" in message:
         message["tool_calls"] = _list(message["tool_calls"] or [], "tool_calls")
     if (reasoning := next((message[key] for key in _REASONING if key in message), None)) is not None:

@@ -126,7 +126,8 @@ class _Text:
 
 def _not_text(path: Path, character: str, line: int) -> InputError:
     cause = "holds NUL bytes, so it is binary or unmarked UTF-16" if character == "\0" else "is not UTF-8 text"
-    return InputError(f"{path} {cause}, at line {line}; save text as UTF-8, and name bare uint16 tokens .bin")
+    advice = 'save text as UTF-8 ("CSV UTF-8" in Excel), and name bare uint16 tokens .bin'
+    return InputError(f"{path} {cause}, at line {line}; {advice}")
 
 
 def too_long(where: str) -> InputError:

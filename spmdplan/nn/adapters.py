@@ -20,8 +20,8 @@ def is_frozen(weight: Any) -> bool:
 class Adapted(nnx.Module):
     """Stands in a weight's place, and means `base + scale * lora_a @ lora_b`.
 
-    `nn.project` and `nn.combine` multiply by the factors apart. Any other code may read it as it would a parameter,
-    and then gets the sum. `sides` counts the dimensions of the matrix's input and of its output, which come last.
+    `nn.project` and `nn.combine` multiply by the factors apart. Other code gets the sum, by `[...]`, `get_value()`
+    or `@`. `sides` counts the dimensions of the matrix's input and of its output, which come last.
     """
 
     def __init__(
@@ -49,7 +49,18 @@ class Adapted(nnx.Module):
     def __getitem__(self, index: Any) -> jax.Array:
         return self.get_value()[index]
 
+    def __matmul__(self, other: jax.Array) -> jax.Array:
+        return self.get_value() @ other
+
+    def __rmatmul__(self, other: jax.Array) -> jax.Array:
+        return other @ self.get_value()
+
+    def astype(self, dtype: jax.typing.DTypeLike) -> jax.Array:
+        return self.get_value().astype(dtype)
+
+    __jax_array__ = get_value
     value = property(get_value)
+    T = property(lambda self: self.get_value().T)
     shape = property(lambda self: self.base.shape)
     ndim = property(lambda self: self.base.ndim)
     dtype = property(lambda self: self.base.dtype)

@@ -138,7 +138,7 @@ class LanguageModel(nnx.Module, ABC):
             Stack(tuple(Block(partial(block_at, at), _apply, cls.state_update(sizes, at.kind)) for at in pattern))
             for pattern in places_of(sizes.layer_kinds)
         )
-        return replace(parts_of(LANGUAGE_MODEL_STAGES), stacks=tuple(stacks))
+        return replace(parts_of(LANGUAGE_MODEL_STAGES), stacks=tuple(stacks), exit=_exit)
 
     @classmethod
     def state_update(cls, sizes: Any, kind: Hashable) -> Update | None:
@@ -159,9 +159,19 @@ def _head(model: LanguageModel, x: jax.Array, batch: Mapping[str, jax.Array]) ->
     return cross_entropy(*model.unembed(x), batch["targets"], batch.get("mask"), soft_cap=model.logit_soft_cap)
 
 
-def exit_with_z_loss(z_loss: float, model: LanguageModel, x: jax.Array, context: Context) -> Any:
-    batch = context.batch
-    return with_z_loss(*model.unembed(x), batch["targets"], batch.get("mask"), model.logit_soft_cap, z_loss)
+def _exit(model: LanguageModel, x: jax.Array, context: Context, z_loss: float = 0.0) -> Any:
+    if not z_loss:
+        return _head(model, x, context.batch)
+    targets, mask = context.batch["targets"], context.batch.get("mask")
+    return with_z_loss(*model.unembed(x), targets, mask, model.logit_soft_cap, z_loss)
+
+
+def add_z_loss(parts: ModelParts, z_loss: float) -> ModelParts:
+    if getattr(parts, "exit", None) is not _exit:
+        raise InputError(
+            "train.z_loss is added to the usual cross-entropy, and this family has its own loss; remove it"
+        )
+    return replace(parts, exit=partial(_exit, z_loss=z_loss))
 
 
 def _lone_stack(model: LanguageModel) -> Any:

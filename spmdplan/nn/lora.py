@@ -12,6 +12,7 @@ from flax import nnx
 from spmdplan.errors import InputError, suggest
 from spmdplan.layout.axes import LAYERS
 from spmdplan.model.parts import ModelParts, Stack
+from spmdplan.model.stages import Stages
 from spmdplan.nn.adapters import RANK, Adapted, Frozen
 from spmdplan.nn.experts import ROUTER
 from spmdplan.nn.hub import HubTensor
@@ -68,11 +69,14 @@ class Adapters:
         start, end, first = tensor.depth, tensor.depth + tensor.row_dimensions, None
         for path in tensor.paths:
             base = _at(model, path)
-            sizes = list(zip(_names_with_stack(base), base.shape))
+            names = _names_with_stack(base)
+            sizes = list(zip(names or (f"axis{at}" for at in range(base.ndim)), base.shape))
             if first is None:
                 spread = (3 * math.prod(base.shape[start:end])) ** -0.5
                 first = scope.normal(path + FIRST, spread, **dict([*sizes[:end], (RANK, self.rank)]))
+                first = first if names else _unnamed(first)
             second = scope.constant(0, **dict([*sizes[:start], (RANK, self.rank), *sizes[end:]]))
+            second = second if names else _unnamed(second)
             parent, _, name = path.rpartition(".")
             setattr(_at(model, parent), name, Adapted(base, first, second, self.scale, (end - start, base.ndim - end)))
 
@@ -104,8 +108,10 @@ def base_paths(shapes: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def without_updates(parts: ModelParts) -> ModelParts:
+def without_updates(parts: ModelParts | Stages) -> ModelParts | Stages:
     """An adapter cannot hold a change to the base, so state such as a router's bias stays as it is."""
+    if isinstance(parts, Stages):
+        return parts
     stacks = (Stack(tuple(replace(block, update=None) for block in stack.pattern)) for stack in parts.stacks)
     return replace(parts, stacks=tuple(stacks))
 
@@ -115,6 +121,13 @@ def _at(model: Any, path: str) -> Any:
 
 
 def _names_with_stack(weight: Any) -> tuple[str, ...]:
-    """A matrix may have been named as one layer, and then stacked."""
-    names = names_of(weight)
-    return names if len(names) == weight.ndim else (LAYERS, *names)
+    """A matrix may have been named as one layer, and then stacked. A stock layer's has no names."""
+    names = tuple(weight.get_metadata().get("out_sharding") or ())
+    names = names if len(names) == weight.ndim else (LAYERS, *names)
+    return names if len(names) == weight.ndim and all(names) else ()
+
+
+def _unnamed(factor: nnx.Param) -> nnx.Param:
+    """Only its rank is named. The planner finds the other names, as it does those of its base."""
+    names = tuple(name if name == RANK else None for name in names_of(factor))
+    return nnx.Param(factor.get_value(), out_sharding=names, eager_sharding=False)

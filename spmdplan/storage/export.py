@@ -92,7 +92,9 @@ def _settings(config: Config, stored: StoredRun, tokenizer: Tokenizer | None, dt
     if length := kept.get("max_position_embeddings"):
         kept["max_position_embeddings"] = max(length, config.data.seq_len)
     begin = tokenizer.begin if tokenizer and tokenizer.begin is not None else kept.get("bos_token_id")
-    taught = [*about.get("data", {}).get("end_ids", ()), config.data.end_id, tokenizer.end if tokenizer else None]
+    taught = [*about.get("data", {}).get("end_ids", ()), tokenizer.end if tokenizer else None]
+    if (end := config.data.end_id) is not None and tokenizer and tokenizer.can_end(end):  # and so is no line's end
+        taught.append(end)
     return settings | kept | {"bos_token_id": begin, "eos_token_id": _joined_ids(kept.get("eos_token_id"), taught)}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from spmdplan.data.hub import hub_file, is_local
 from spmdplan.errors import InputError
 from spmdplan.nn.hub import HubTensor
 from spmdplan.nn.lora import SECOND, Adapters, first_factor, module_of, short_name
@@ -46,6 +47,8 @@ def adapter(stored: StoredRun, moved_to: str | None) -> tuple[list[HubTensor], A
     assert adapters is not None
     if not record["source"]:
         raise InputError(f"{stored.folder.path} has no model.pretrained for PEFT to load it on; leave out --adapter")
+    if moved_to and is_local(moved_to):
+        moved_to = str(hub_file(moved_to, "config.json").parent.absolute())
     model = adapted_tree(config.model, adapters).model({})
     adapters = replace(adapters, targets=_peft_targets(adapters, adapters.chosen(model)))
     chosen = adapters.chosen(model)

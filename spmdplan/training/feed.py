@@ -18,7 +18,8 @@ from spmdplan.errors import InputError
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import ceil_div
 from spmdplan.runtime import hosts
-from spmdplan.training.reading import Reading, examples_read_as_text
+from spmdplan.training.doubts import doubts
+from spmdplan.training.reading import Reading
 from spmdplan.training.sources import Sources
 from spmdplan.training.summary import example_lines
 
@@ -94,8 +95,7 @@ class Feed:
             elif isinstance(part, Stream) and self._data.mask_documents:
                 lines += _lone_document_warning(part)
         for source, part in zip(self._data.path or (), self._trained if self._data.path else ()):
-            if isinstance(part, Stream) and (warning := examples_read_as_text(self._config, source.path)):
-                lines.append(warning)
+            lines += doubts(self._data, source.path, isinstance(part, Packed))
         return lines
 
     def _description(self) -> str:

@@ -83,6 +83,7 @@ def _require_equal(stored: Mapping[str, Any], wanted: Mapping[str, Any], config:
         problem = f"{key} {now}, and the run in {config.out} {before}"
     if key == "data.path":
         problem += f" ({stored[key]}; now {wanted[key]})"
+        problem += ", or the chat template has changed" if "examples" in stored[key] else ""
     if key.startswith("data."):  # which changes the tokens' fingerprint as well
         others = [other for other in others if other != "data.path"]
     if others:

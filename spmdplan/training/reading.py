@@ -59,6 +59,10 @@ class Reading:
         tokenizer = tokenizer.with_first_rules() if self.has_first_rules else tokenizer
         if template is None:
             return tokenizer
+        if template.lower().endswith(".json"):
+            raise InputError(
+                f"data.chat_template: {template} is JSON; save the template that it holds as a .jinja file"
+            )
         try:
             return tokenizer.with_template(decode(Path(template).read_bytes(), template))
         except OSError as error:
@@ -117,19 +121,6 @@ def as_trained(config: Config, is_fresh: bool = False) -> Config:
             if steps := (folder := Folder(config.out)).steps():
                 return with_examples_apart(config, open_checkpoint(folder, steps[-1]).about)
     return anew
-
-
-def examples_read_as_text(config: Config, patterns: Sequence[str]) -> str | None:
-    """A warning for a stream that is read as text, if it starts with an example and no key asked for that."""
-    paths = [path for pattern in patterns for path in _without_papers(expand(pattern))]
-    first = None if config.data.text_field else next(_first_records(paths), None)
-    if not first or not shape_of(first.fields):
-        return None
-    return (
-        f"Warning: {first.where} is an example, but its {text_field_of(first)!r} is read as text, so prompts are "
-        "trained too. To train on responses alone, start a new run with a chat template (data.chat_template) and no "
-        "text files beside the examples. To keep to text with no warning, set data.text_field."
-    )
 
 
 def is_plain_text(path: Path) -> bool:

@@ -1,7 +1,6 @@
 """What a config trains: its model, loss and optimizer, in the form that `parallelize` takes."""
 
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 
 from spmdplan.config.load import Config
 from spmdplan.data.batches import positions_in_documents
-from spmdplan.nn.language_model import exit_with_z_loss
+from spmdplan.nn.language_model import add_z_loss
 from spmdplan.nn.lora import without_updates
 from spmdplan.report.plan_report import LoraDescription, ModelDescription
 from spmdplan.storage.lora_base import adapters_of
@@ -32,7 +31,7 @@ def objective_of(config: Config, precision: str) -> dict[str, Any]:
     if adapters:
         stages = without_updates(stages)
     if config.train.z_loss:
-        stages = replace(stages, exit=partial(exit_with_z_loss, config.train.z_loss))
+        stages = add_z_loss(stages, config.train.z_loss)
 
     def init(key: jax.Array) -> Any:
         plain = model.build(model.sizes, key, dtype)

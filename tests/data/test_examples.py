@@ -1,12 +1,15 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow
 import pytest
 from pyarrow import parquet
 
+import spmdplan
 from spmdplan import InputError
+from spmdplan.data.examples import example_of
 from support.chats import TEMPLATES, chat, chat_feed, chat_tokenizer, marked, saved
 from support.tokens import ids_of
 
@@ -160,3 +163,34 @@ def test_a_role_that_may_be_a_slip_is_pointed_out():
 def test_a_text_field_that_holds_a_chat_is_told_to_be_unset():
     with pytest.raises(InputError, match=r"to train on it as a chat, unset data\.text_field"):
         chat_feed(saved([chat("q", "a")]), text_field="messages").rows()
+
+
+def test_an_answer_in_json_stays_text_an_empty_cell_picks_no_shape_and_a_weight_is_a_number():
+    def read(**fields):
+        return example_of(SimpleNamespace(fields=fields))
+
+    answer = '[{"role": "engineer", "name": "Bob"}]'
+    assert read(prompt="Who?", completion=answer).messages[-1] == {"role": "assistant", "content": answer}
+    assert read(instruction="", output="", prompt="Q", completion="A").responses == [1]
+    with pytest.raises(spmdplan.InputError, match="has the weight '0'"):
+        read(messages=[{"role": "assistant", "content": "A", "weight": "0"}])
+
+
+@pytest.mark.parametrize(
+    ("first", "said"),
+    [
+        ({"instruction": "q"}, "line 1 is no whole example, so only 'instruction' of each record is trained"),
+        ({"instruction": "q", "answer": 3}, "line 1 is no whole example"),
+        ({"instruction": "q", "output": "a", "system_prompt": "s", "id": 1}, "are not used: 'system_prompt'."),
+    ],
+)
+def test_a_record_that_is_probably_misread_is_pointed_out(first, said):
+    saved([first] + [{"instruction": "a question", "output": "a"}] * 40)
+    assert said in chat_feed().summary()[-1]
+
+
+def test_a_test_split_that_a_folder_takes_in_is_pointed_out():
+    Path("set").mkdir()
+    for name in ("train-0.jsonl", "test-0.jsonl"):
+        saved([chat("q", "a")], f"set/{name}")
+    assert "set/test-0.jsonl is trained on too" in chat_feed(path="set").summary()[-1]

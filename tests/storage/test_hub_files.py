@@ -47,7 +47,7 @@ def tuning(source):
 
 
 def test_an_export_stops_at_the_id_that_was_trained_and_at_those_of_its_base(base):
-    out = spmdplan.export(spmdplan.train(tuning(base)).out, "out")
+    out = spmdplan.export(spmdplan.train(tuning(base), {"data.end_id": 199}).out, "out")
     assert json.loads((out / "config.json").read_text())["eos_token_id"] == [0, 2]
     assert json.loads((out / "generation_config.json").read_text()) == {"eos_token_id": [0, 2, 7], "top_k": 5}
 

@@ -2,18 +2,24 @@
 
 import json
 import shutil
+import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import spmdplan
 from spmdplan.api import job_of
 from spmdplan.config.load import load
 from spmdplan.storage.checkpoint import Reader
+from spmdplan_models.llama import Llama
+from spmdplan_models.llama_hub import LlamaOnHub
 from support.layouts import assert_planned, compiled_step
 from support.runs import curve, leaves
 from support.tiny import config, pinned, preset
@@ -79,6 +85,8 @@ def test_a_base_that_has_moved_is_asked_for_and_one_that_differs_is_refused(stor
         (spmdplan.export("run", "peft", adapter=True, base="base") / "adapter_config.json").read_text()
     )
     assert (settings["r"], settings["lora_alpha"], settings["target_modules"]) == (3, 5, ["o_proj", "q_proj"])
+
+    assert settings["base_model_name_or_path"] == str(Path("base").absolute())
 
     weights = load_file("base/model.safetensors")
     weights["model.layers.1.mlp.up_proj.weight"][-1, -1] += 0.5
@@ -172,3 +180,41 @@ def test_the_base_is_planned_once_and_in_sixteen_bits(name, devices, cluster, tr
 def test_a_mistake_in_the_table_is_named(lora, message):
     with pytest.raises(spmdplan.InputError, match=message):
         spmdplan.plan(config(lora=lora))
+
+
+class StockMlp(nnx.Module):
+    def __init__(self, sizes):
+        def linear(inputs, outputs):
+            return nnx.vmap(lambda key: nnx.Linear(inputs, outputs, use_bias=False, rngs=nnx.Rngs(key)))(keys)
+
+        keys = jax.random.split(jax.random.key(0), sizes.layers)
+        self.up, self.down = linear(sizes.hidden, sizes.ffn), linear(sizes.ffn, sizes.hidden)
+
+    def __call__(self, x, keys):
+        return x + jax.nn.silu(self.up(x)) @ self.down.kernel
+
+
+class StockOnHub(LlamaOnHub):
+    def mlp(self, layers, sizes):
+        return [layers.linear(f"mlp.{name}_proj", f"mlp.{name}.kernel") for name in ("up", "down")]
+
+
+class Stock(Llama):
+    hub = StockOnHub()
+
+    def make_mlp(self, scope, sizes, kind):
+        return StockMlp(sizes)
+
+    @classmethod
+    def stages_for(cls, sizes):
+        parts = super().stages_for(sizes)
+        return replace(parts, exit=lambda *given: parts.exit(*given))
+
+
+def test_a_family_of_stock_layers_takes_adapters_and_one_with_its_own_loss_takes_no_z_loss(monkeypatch):
+    monkeypatch.setitem(sys.modules, "stock_family", SimpleNamespace(Stock=Stock))
+    tables = config(model={"family": "stock_family:Stock"}, lora={"rank": 2, "targets": "up_proj down_proj"})
+    report = spmdplan.verify(laid_out(tables, tp=2)).to_dict()
+    assert report["ok"] and len(report["gradient_errors"]) == 4
+    with pytest.raises(spmdplan.InputError, match="this family has its own loss"):
+        spmdplan.plan(tables, {"train.z_loss": 0.1})
