@@ -13,7 +13,7 @@ from spmdplan.checks.audit import Audit
 from spmdplan.checks.calibrate import SIMULATED, calibrated_text
 from spmdplan.checks.kernels import try_kernels
 from spmdplan.checks.shrink import MAX_DEVICES, shrink
-from spmdplan.checks.verify import Verification, with_shrunk
+from spmdplan.checks.verify import Verification, described
 from spmdplan.config import paddle
 from spmdplan.config.cluster import attached_devices, named_hardware, resolve_cluster, trial_cluster
 from spmdplan.config.kinds import kinds_of, notes_on, own_kind
@@ -124,7 +124,7 @@ def _sizing(config: Config, asked: Question, trainer: str | None) -> Sizing:
     graphs: dict[tuple[str, Chip], Graph] = {}
 
     def graph_for(hardware: Hardware) -> Graph:
-        precision = recipe.precision_of(config, hardware.platform)
+        precision = recipe.precision_of(config, hardware)
         if (key := (precision, hardware.chip)) not in graphs:
             objective = _objective(recipe.objective_of(config, precision))
             graphs[key] = trace(objective, Cluster(hardware, 1), config.parallel)
@@ -144,7 +144,7 @@ def verify(config: Source, overrides: Overrides = None) -> Verification:
         stalls.doing("verifying")
         small, job, changes = hosts.together(lambda: _trial(as_planned(load(config, overrides))))
         preflight.require_same_config(small)
-        return with_shrunk(job.verify(recipe.trial_batch(small)), changes)
+        return described(job.verify(recipe.trial_batch(small)), changes, is_fp8=small.train.precision == "fp8")
 
 
 def _trial(config: Config) -> tuple[Config, Job, list[str]]:
@@ -200,14 +200,20 @@ def job_of(
 ) -> Job:
     """`parallelize` for a config, whose plan also says what the model is. `cluster` replaces the config's own."""
     cluster = cluster or resolve_cluster(config.cluster)
-    precision = precision or recipe.precision_of(config, cluster.hardware.platform)
+    precision = precision or recipe.precision_of(config, cluster.hardware)
     arguments = recipe.objective_of(config, precision)
     model = recipe.description_of(config, precision)
     if saved:
         saved.require_subject(model, ClusterDescription.of(cluster))
     objective = _objective(arguments)
     pins, orders = (saved.pins, [saved.mesh_order]) if saved else (config.parallel, MESH_ORDERS)
-    planned = make_plan(trace(objective, cluster, pins), cluster, pins, orders, limits=limits)
+    graph = trace(objective, cluster, pins)
+    if precision == "fp8" and not graph.scaled:
+        raise InputError(
+            'train.precision = "fp8" is for blocks that multiply by nn.project and nn.combine, and those of '
+            f'{config.model.family} do not; use "bf16"'
+        )
+    planned = make_plan(graph, cluster, pins, orders, limits=limits)
     report = replace(report_of(planned), model=model)
     report = replace(report, notes=(*config.model.notes, *report.notes))
     if saved:

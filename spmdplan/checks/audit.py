@@ -144,6 +144,8 @@ def audit_plan(objective: Objective, layout: Layout, plan: PlanReport, cluster: 
     lacks_cudnn |= STOCK_CUDNN in layout.attention_kernels and not (target.has_cudnn and target.compiler == "cuda")
     if lacks_cudnn:
         stand_ins.append("a kernel with the same buffers for cuDNN attention, which compiles only on a GPU")
+    if plan.memory.host and target.compiler == "cpu":
+        stand_ins.append("the plan's figure for the host's memory, which the CPU's compiler counts as the device's")
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("2", "3"):
         stand_ins.append("nothing for the check on rematerializations: TF_CPP_MIN_LOG_LEVEL hides XLA's warnings")
     program = Program(objective, layout, mesh, attention="stand_in" if lacks_cudnn else None)
@@ -158,11 +160,13 @@ def audit_plan(objective: Objective, layout: Layout, plan: PlanReport, cluster: 
     over = over_plan(planned, compiled)
     collectives = sorted(compilation.collectives, key=lambda collective: -collective.step_bytes)
     text = compilation.executable.as_text()
+    peak, host = _memory_bytes(compilation.executable, target, plan.memory.host)
     report = AuditReport(
         compiler=target.compiler,
         stand_ins=tuple(stand_ins),
         strategy=plan.strategy,
-        peak=Bytes(plan.memory.peak, _peak_bytes(compilation.executable, target)),
+        peak=Bytes(plan.memory.peak, peak),
+        host=Bytes(plan.memory.host, host),
         capacity_bytes=plan.memory.capacity,
         all_traffic=Bytes(_step_bytes(plan.collectives), _step_bytes(collectives)),
         traffic={group: Bytes(planned[group], compiled[group]) for group, _ in (planned | compiled).most_common()},
@@ -177,11 +181,13 @@ def audit_plan(objective: Objective, layout: Layout, plan: PlanReport, cluster: 
     return Audit(report, text)
 
 
-def _peak_bytes(executable: Any, target: Target) -> int:
+def _memory_bytes(executable: Any, target: Target, planned_host: int) -> tuple[int, int]:
+    """The device's peak, and what it keeps in the host's memory."""
     memory = executable.memory_analysis()
     if target.compiler == "cpu":  # whose own figure for the peak counts only the arguments
-        return memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    return memory.peak_memory_in_bytes
+        return memory.argument_size_in_bytes + memory.temp_size_in_bytes - planned_host, planned_host
+    results = memory.host_output_size_in_bytes - memory.host_alias_size_in_bytes
+    return memory.peak_memory_in_bytes, memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes + results
 
 
 def _groups(collective: Collective) -> list[TrafficGroup]:

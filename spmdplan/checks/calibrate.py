@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from spmdplan.layout.axes import MESH_AXES
 from spmdplan.layout.cluster import Cluster, hardware_text, known_hardware
+from spmdplan.layout.host_memory import to_device, to_host
 from spmdplan.layout.mesh import Device, build_mesh, chip_of, sharding
 from spmdplan.layout.strategy import Strategy
 from spmdplan.ops.attention import KERNELS, attention_work, choose_kernel
@@ -37,7 +39,7 @@ _ACCELERATOR, _CPU = _Scale(8192, 2**28, (2, 4096, 16, 128)), _Scale(512, 2**23,
 def calibrated_text(cluster: Cluster, devices: Sequence[Device]) -> str:
     """A hardware file with the constants that these devices can show. All work at once, as they do in training."""
     bench, start = _Bench(cluster, devices), cluster.hardware
-    for part in (bench.memory, bench.matmuls, bench.attention, bench.links, bench.network):
+    for part in (bench.memory, bench.host, bench.matmuls, bench.attention, bench.links, bench.network):
         bench.found |= part()
     heading = (
         f"Measured on {len(devices)} x {printable(devices[0].device_kind)} with JAX {jax.__version__}.\n"
@@ -67,6 +69,15 @@ class _Bench:
         launch = self._seconds(jnp.negative, (8,), chained=256)
         passing = self._seconds(jnp.negative, (size // 4,))
         return {"launch_microseconds": launch * 1e6 / sharing, "memory_gb_per_second": 2e-9 * size * sharing / passing}
+
+    def host(self) -> dict[str, float]:
+        """There and back, from every device at once."""
+        if self._is_cpu:
+            return {}
+        size, everywhere = self._scale.buffer_bytes, sharding(self._mesh, ())
+        x = jax.jit(lambda: jnp.zeros(size, jnp.uint8), out_shardings=everywhere)()
+        seconds = min(timeit.repeat(lambda: to_device(to_host(x)).block_until_ready(), number=1, repeat=5))
+        return {"host_gb_per_second": 2e-9 * size / seconds}
 
     def matmuls(self) -> dict[str, float]:
         """Two sizes give the best rate and the ramp, from `seconds / flops = (1 + 3 ramp / side) / rate`."""

@@ -39,6 +39,11 @@ class Instruction:
         return sum(array.bytes for array in self.arrays)
 
     @property
+    def is_on_host(self) -> bool:
+        """Whether any of its results lies in the host's memory, which is XLA's space 5."""
+        return "S(5)" in self.line.partition(f" {self.opcode}(")[0]
+
+    @property
     def scope(self) -> str:
         """JAX's name for it, which holds the `named_scope`s that it was traced in."""
         return found[1] if (found := re.search(r'op_name="([^"]*)"', self.line)) else ""

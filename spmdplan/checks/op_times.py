@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from spmdplan.checks.hlo import KINDS, group_of
 from spmdplan.checks.hlo_module import Array, Computation, Instruction, Module
-from spmdplan.layout.axes import Axes
+from spmdplan.layout.axes import HOST, Axes
 from spmdplan.layout.cluster import Cluster
 from spmdplan.ops.attention_kernels.cudnn import CUDNN_BLOCK, STAND_IN, stand_in_flops
 from spmdplan.ops.attention_kernels.plain import worked_pairs
@@ -32,6 +32,11 @@ class Transfer(NamedTuple):
     axes: Axes
     dtype: str
 
+    @property
+    def lane(self) -> str:
+        """Each way to the host is a link of its own."""
+        return self.kind if HOST in self.axes else "devices"
+
 
 class OpTimes:
     def __init__(self, module: Module, cluster: Cluster, mesh_shape: Mapping[str, int]) -> None:
@@ -41,6 +46,8 @@ class OpTimes:
 
     def transfer(self, op: Instruction, where: Computation) -> Transfer | None:
         """None if the instruction sends nothing."""
+        if op.is_on_host or any(where[name].is_on_host for name in op.operands):
+            return self._host_transfer(op, where)
         for part, inside in self._module.parts(op, where):
             if (kind := part.opcode.removesuffix("-start")) not in KINDS:
                 continue
@@ -54,6 +61,20 @@ class OpTimes:
             size = sum(array.bytes for array in given) * (members if kind == "all-gather" else 1)
             seconds = self._links.seconds(kind.removeprefix("ragged-"), axes, size)
             return Transfer(seconds, kind, axes, max(given, key=lambda array: array.bytes).dtype)
+        return None
+
+    def _host_transfer(self, op: Instruction, where: Computation) -> Transfer | None:
+        for part, inside in self._module.parts(op, where):
+            opcode = part.opcode.removesuffix("-start")
+            if opcode == "dynamic-update-slice":
+                kind, [array] = "copy to host", inside[part.operands[1]].arrays
+            elif opcode in ("dynamic-slice", "slice"):
+                kind, array = "copy from host", min((own for own in part.arrays if own.shape), key=lambda own: own.bytes)
+            elif opcode == "copy":
+                kind, array = "copy from host" if where[op.operands[0]].is_on_host else "copy to host", part.arrays[0]
+            else:
+                continue
+            return Transfer(timing.host_seconds(self._cluster, array.bytes), kind, (HOST,), array.dtype)
         return None
 
     def work(self, op: Instruction, where: Computation) -> Work:

@@ -1,4 +1,4 @@
-"""Replays a compiled step in the order that its compiler scheduled it. One lane computes, and one communicates."""
+"""Replays a compiled step in the order that its compiler scheduled it. One lane computes, and others transfer."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,6 +29,10 @@ class Span(NamedTuple):
     op: Instruction
     cause: Cause
     transfer: Transfer | None = None  # what is sent, or waited for
+
+    @property
+    def lane(self) -> str | None:
+        return self.transfer.lane if self.transfer else None
 
 
 @dataclass
@@ -120,7 +124,7 @@ class _Player:
             elif op.opcode.endswith("-start") and not op.operands:
                 continue  # a SparseCore's kernel begins at its update, which brings its operands
             elif transfer := self._times.transfer(_started(op, computation), computation):
-                start = max(turn.seconds, _links_free(turn))
+                start = max(turn.seconds, _links_free(turn, transfer.lane))
                 span = Span(start, transfer.seconds, op, Cause(axes=transfer.axes), transfer)
                 turn.links.append(span)
                 if _is_asynchronous(op):
@@ -147,8 +151,8 @@ class _Player:
             inner = self.turn(module.called(op, "body") if runs else {})
         else:
             runs, inner = 1, self.turn(module.called(op, "to_apply"))
-        if inner.uses_links and turn.links:
-            _wait(turn, turn.links[-1])
+        for span in {span.lane: span for span in turn.links}.values() if inner.uses_links else ():
+            _wait(turn, span)
         turn.inner.append((Span(turn.seconds, runs * inner.seconds, op, Cause("loop")), runs, inner))
         turn.seconds += runs * inner.seconds
 
@@ -162,8 +166,8 @@ def _is_asynchronous(op: Instruction) -> bool:
     return is_start and '"is_sync":true' not in op.line
 
 
-def _links_free(turn: Turn) -> float:
-    return turn.links[-1].start + turn.links[-1].seconds if turn.links else 0
+def _links_free(turn: Turn, lane: str) -> float:
+    return next((span.start + span.seconds for span in reversed(turn.links) if span.lane == lane), 0)
 
 
 def _wait(turn: Turn, sending: Span | None) -> None:
@@ -171,7 +175,7 @@ def _wait(turn: Turn, sending: Span | None) -> None:
     if sending is None:
         return
     for span in turn.links[: turn.links.index(sending) + 1]:
-        if (end := span.start + span.seconds) > turn.seconds:
+        if span.lane == sending.lane and (end := span.start + span.seconds) > turn.seconds:
             cause = Cause(axes=span.cause.axes, is_wait=True)
             turn.compute.append(span._replace(start=turn.seconds, seconds=end - turn.seconds, cause=cause))
             turn.seconds = end

@@ -41,18 +41,26 @@ def shrink(config: Config, layout: Layout, parameters: int) -> tuple[Config, lis
         sizes = sizes.for_shorter_rows(length / data.seq_len)
         data = data.model_copy(update={"seq_len": length})
         places = small.pp * small.chunks
-        runs = [run.pattern * _reduced(run.repeats, max(2, places), places) for run in runs_of(sizes.layer_kinds)]
+        runs = [
+            run.pattern * _reduced(run.repeats, max(2, places * (1 + _is_partial(strategy))), places)
+            for run in runs_of(sizes.layer_kinds)
+        ]
         sizes = sizes.with_layer_kinds(sum(runs, ()))
+        if _is_partial(strategy):  # some layers of a chunk follow remat, and some do not
+            small = replace(small, remat_layers=small.chunks)
+        elif strategy.remat_layers:
+            small = replace(small, remat_layers=None)
     if parameters > _MAX_PARAMETERS:  # a pinned rule can give any size any of the axes
         sizes = sizes.narrowed(
             lambda size, target, multiple=1: _reduced(size, target, math.lcm(small.devices, multiple))
         )
 
+    small = replace(small, stage_layers=None)
     pins = Pins(**small.to_dict(), rules=config.parallel.rules)
     result = replace(config, model=replace(config.model, sizes=sizes), data=data, train=train, parallel=pins)
     result = replace(result, cluster=config.cluster.model_copy(update={"devices": small.devices}))
-    before, after = _settings(config, strategy), _settings(result, small)
-    return result, [f"{key} from {before[key]} to {value}" for key, value in after.items() if value != before[key]]
+    before, after = _settings(config, replace(strategy, stage_layers=None)), _settings(result, small)
+    return result, [f"{key} from {before[key]} to {value}" for key, value in after.items() if value not in (None, before[key])]
 
 
 def _settings(config: Config, strategy: Strategy) -> dict[str, object]:
@@ -64,6 +72,10 @@ def _settings(config: Config, strategy: Strategy) -> dict[str, object]:
         "train.gradient_dtype": config.train.gradient_dtype,
         **{f"parallel.{key}": value for key, value in strategy.to_dict().items()},
     }
+
+
+def _is_partial(strategy: Strategy) -> bool:
+    return 0 < (strategy.remat_layers or 0) < (strategy.stage_layers or 0)
 
 
 def _reduced(size: int, target: int, modulus: int) -> int:

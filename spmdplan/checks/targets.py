@@ -19,6 +19,7 @@ _COMPILERS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
 _GPU_TARGET = """
 platform_name: "CUDA"
 device_description_str: "{name}"
+runtime_version {{ major: 13 }}  # without one, fp8 matmuls are widened
 gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: {threads}
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535

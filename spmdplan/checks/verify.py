@@ -29,6 +29,10 @@ _NOISE = 0.02  # the spread of what is added to a weight that starts constant
 _NEARBY = 1e-3  # how far, as a share of each weight, a further trial point lies from the first
 _MOST_POINTS = 100
 _MOST_TIES = 8  # points in a row at which a difference may be put down to a near tie between experts
+_FP8_CAVEAT = (
+    "fp8's scales are checked, on their way through the layout and in all three matmuls, but in float32. Its rounding "
+    "to 8 bits is not checked, nor are the device's fp8 kernels, nor whether the model trains as well as in bf16"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,9 +59,11 @@ class Verification:
         return verification_text(self._report)
 
 
-def with_shrunk(verification: Verification, changes: Iterable[str]) -> Verification:
-    """The same result, which also lists how the run was made smaller."""
-    return Verification(replace(verification._report, shrunk=tuple(changes)))
+def described(verification: Verification, changes: Iterable[str], is_fp8: bool) -> Verification:
+    """The same result, which also lists how the run was made smaller, and says what was left out."""
+    report = verification._report
+    caveat = "; ".join(filter(None, (report.caveat, _FP8_CAVEAT if is_fp8 else None))) or None
+    return Verification(replace(report, shrunk=tuple(changes), caveat=caveat))
 
 
 def gradient_errors(gradients: Mapping[str, Any], reference: Mapping[str, Any]) -> dict[str, float]:

@@ -16,6 +16,7 @@ from spmdplan.layout.cluster import (
     find_hardware,
     is_on_pcie,
     known_hardware,
+    machine_bytes,
     nearest_hardware,
     once_recognised,
     recognise,
@@ -51,6 +52,7 @@ def resolve_cluster(table: ClusterTable) -> Cluster:
         hardware, count = hardware or _hardware_of(_own(devices)), len(devices)
         if in_node := _node_size(devices):
             hardware = hardware.model_copy(update={"devices_per_node": in_node})
+        hardware = _on_this_host(hardware, devices)
     else:
         count = table.devices
     changes = table.model_dump(include=set(DEVICE_KEYS), exclude_none=True)
@@ -79,7 +81,19 @@ def attached_cluster(table: ClusterTable) -> tuple[Cluster, list[str]]:
         notes.append(
             f'the attached {kind} is priced as {hardware.name}, which is another card; use cluster.device = "auto"'
         )
+    if table.host_memory_gib is None:
+        cluster = replace(cluster, hardware=_on_this_host(cluster.hardware, devices))
     return cluster, notes
+
+
+def _on_this_host(hardware: Hardware, devices: list[Device]) -> Hardware:
+    """With a device's share of the memory that the host really has. A GPU's neighbours may be other processes'."""
+    if hardware.platform == "cpu":
+        return hardware
+    sharing = sum(device.process_index == jax.process_index() for device in devices)
+    if hardware.platform == "gpu":
+        sharing = max(sharing, min(len(devices), hardware.devices_per_host or hardware.devices_per_node))
+    return hardware.model_copy(update={"host_memory_gib": max(1, machine_bytes() // GIB // sharing)})
 
 
 def _node_size(devices: list[Device]) -> int | None:

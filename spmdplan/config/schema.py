@@ -1,7 +1,7 @@
 """The tables of a config. docs/config.md describes every key."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 
@@ -22,7 +22,7 @@ from spmdplan.config.values import (
 from spmdplan.errors import InputError, suggest
 from spmdplan.layout.axes import AXIS_NAMES, MESH_AXES
 from spmdplan.layout.mesh import MAX_SIMULATED_DEVICES
-from spmdplan.layout.strategy import MAX_VIRTUAL_STAGES, Remat, ScheduleName
+from spmdplan.layout.strategy import MAX_VIRTUAL_STAGES, Offload, Remat, ScheduleName
 
 Steps = Annotated[Whole, within(0, 2**31 - 1)]
 Devices = Annotated[Whole, within(1, 2**20)]
@@ -91,7 +91,8 @@ class Train(Table):
     global_batch: Size
     steps: Annotated[Whole, within(1, 2**31 - 1)] | None = None
     precision: Annotated[
-        str, one_of("auto", "bf16", "fp16", "fp32", bfloat16="bf16", float16="fp16", float32="fp32")
+        str,
+        one_of("auto", "bf16", "fp16", "fp32", "fp8", bfloat16="bf16", float16="fp16", float32="fp32", float8="fp8"),
     ] = "auto"
     gradient_dtype: GradientDtype = "fp32"
     seed: Annotated[Whole, within(0, 2**32 - 1)] = 0
@@ -164,7 +165,8 @@ def _prices(value: Any) -> float | dict[str, float]:
     return {str(kind): checked(Amount, price, f"has a price for {kind} that ") for kind, price in value.items()}
 
 
-DEVICE_KEYS = ("devices_per_node", "network_gbit", "memory_gib")  # of `[cluster]`, which change its hardware file's
+# The keys of `[cluster]` that change its hardware file's.
+DEVICE_KEYS = ("devices_per_node", "network_gbit", "memory_gib", "host_memory_gib", "host_gb_per_second")
 
 
 class ClusterTable(Table):
@@ -174,6 +176,8 @@ class ClusterTable(Table):
     devices_per_node: Devices | None = None
     network_gbit: Measure | None = None
     memory_gib: Measure | None = None
+    host_memory_gib: Measure | None = None
+    host_gb_per_second: Measure | None = None
     price_per_hour: Annotated[float | dict[str, float], BeforeValidator(_prices)] | None = None
 
 
@@ -190,6 +194,8 @@ class Pins(_AxisPins):
     remat: Annotated[Remat, one_of("none", "selective", "full")] | None = None
     schedule: Annotated[ScheduleName, one_of("1f1b", "gpipe")] | None = None
     virtual_stages: Annotated[Whole, within(1, MAX_VIRTUAL_STAGES)] | None = None
+    remat_layers: Steps | None = None
+    offload: Annotated[Offload, one_of(*get_args(Offload))] | None = None
     rules: dict[str, Annotated[tuple[Annotated[str, one_of(*MESH_AXES)], ...], Listed]] = Field(default={})
 
     @property
@@ -227,6 +233,8 @@ TABLES: dict[str, type[Table]] = {
 _BY_WORD = {
     "expert_parallel": "parallel.ep",
     "expert_model_parallel": "parallel.ep",
+    "offload": "parallel.offload",
+    "recompute_num_layers": "parallel.remat_layers",
     "balance": "model.balance_loss",
     "aux_loss": "model.balance_loss",
     "capacity_factor": "model.capacity_factor",

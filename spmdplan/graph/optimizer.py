@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import optax
 
 from spmdplan.graph.flatten import flatten, tensor_of
 from spmdplan.graph.ops import Op
 from spmdplan.layout.matrices import Matrices
 from spmdplan.model.matrix_optimizer import MatrixOptimizer
-from spmdplan.model.objective import Objective
+from spmdplan.model.objective import Objective, takes_extra_arguments
+from spmdplan.passes.arrangement import Interleaving
+from spmdplan.passes.streaming import Streamed
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,26 @@ def optimizer_state(objective: Objective) -> OptimizerState:
         else:
             moments[owner] += leaf.itemsize
     return OptimizerState(moments, other)
+
+
+def works_in_slices(objective: Objective) -> bool:
+    """Whether an offloaded update never needs a whole weight or moment on the device, as a norm of one would.
+
+    A config's optimizers do not. What Muon makes whole takes the place of the gradient.
+    """
+    if objective.is_layerwise:
+        return True
+    optimizer = objective.optimizer_in(Interleaving(1, 1), lambda x: x)
+    params, state = objective.tree(objective.shapes), objective.optimizer_shapes(objective.shapes)
+
+    def update(params: Any, state: Any, gradients: Any) -> Any:
+        more = {"value": jnp.float32(0), "grad": gradients, "value_fn": optax.tree.sum}
+        updates, state = optimizer.update(gradients, state, params, **more if takes_extra_arguments(optimizer) else {})
+        return optax.apply_updates(params, updates), state
+
+    paths = [*objective.trained, *objective.owners(state, objective.shapes)]
+    far = {at: path for at, path in enumerate(paths) if path and objective.shapes[path].shape}
+    return not Streamed(jax.make_jaxpr(update)(params, state, params), far).makes_whole
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +28,18 @@ from spmdplan.model.parts import side_loss
 from spmdplan.model.stacks import BlockFunction, HeldStack
 from spmdplan.model.tree import Weights, abstract_key
 from spmdplan.ops.declared import Attention
+from spmdplan.ops.fp8 import SCALED
 from spmdplan.ops.names import names_in
 from spmdplan.ops.remat import checkpointed
 from spmdplan.passes.jaxprs import dtypes_in, is_rbg
+
+
+class _Read(NamedTuple):
+    """How an operation takes a parameter."""
+
+    dtype: str
+    itemsize: int
+    is_scaled: bool
 
 
 class Graph:
@@ -216,21 +225,33 @@ class Graph:
     @cached_property
     def compute_dtypes(self) -> dict[str, tuple[str, int]]:
         """For each parameter, the dtype and item size in which the model reads it."""
-        read: dict[str, set[tuple[str, int]]] = {path: set() for path in self.parameters}
+        dtypes = {path: (tensor.dtype, tensor.itemsize) for path, tensor in self.parameters.items()}
+        for path, reads in self._reads.items():
+            if len(reads) == 1 and ((read := next(iter(reads))).is_scaled or read.dtype in ("bfloat16", "float16")):
+                dtypes[path] = read.dtype, read.itemsize
+        return dtypes
+
+    @cached_property
+    def scaled(self) -> frozenset[str]:
+        """The parameters that nothing reads but the scaled matmuls of fp8."""
+        return frozenset(path for path, reads in self._reads.items() if [own.is_scaled for own in reads] == [True])
+
+    @cached_property
+    def _reads(self) -> dict[str, set["_Read"]]:
+        reads: dict[str, set[_Read]] = {path: set() for path in self.parameters}
         for segment in self.segments:
-            path_of = {tensor: path for path, tensor in segment.weights.items()}
+            path_of, marked = {tensor: path for path, tensor in segment.weights.items()}, set[Tensor]()
             for op in segment.forward:
                 for tensor in path_of.keys() & op.inputs:
                     seen = op.outputs[0] if op.primitive == "convert_element_type" else tensor
                     if op.kind == "view" or op.primitive == "slice_of_stack":
                         path_of[op.outputs[0]] = path_of[tensor]
+                        marked.update(op.outputs if op.mark == SCALED or tensor in marked else ())
                     else:
-                        read[path_of[tensor]].add((seen.dtype, seen.itemsize))
+                        reads[path_of[tensor]].add(_Read(seen.dtype, seen.itemsize, tensor in marked))
             for tensor in path_of.keys() & segment.handed.values:
-                read[path_of[tensor]].add((tensor.dtype, tensor.itemsize))
-        narrow = ({("bfloat16", 2)}, {("float16", 2)})
-        own = {path: (tensor.dtype, tensor.itemsize) for path, tensor in self.parameters.items()}
-        return {path: next(iter(seen)) if seen in narrow else own[path] for path, seen in read.items()}
+                reads[path_of[tensor]].add(_Read(tensor.dtype, tensor.itemsize, False))
+        return reads
 
     @cached_property
     def narrow_dtypes(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ Axes = tuple[str, ...]
 # The logical names that mean something outside a model: a batch's rows, a row's tokens, and a stack's layers.
 BATCH, LENGTH, LAYERS = "batch", "length", "layers"
 EXPERTS = "experts"  # likewise, in a model whose experts are those of `spmdplan.nn`
+HOST = "host"  # no mesh axis, but time is counted against it as against one: each device's link to its host's memory
 
 
 class Holding(Enum):

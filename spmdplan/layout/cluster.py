@@ -29,7 +29,7 @@ OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else
 Options = dict[str, bool | int | float | str]
 
 # Files of earlier releases lack these keys, so a user's file that leaves one out takes it from ours.
-_INHERITED = ("orders_collectives", "clock_ghz", "compiler_options")
+_INHERITED = ("orders_collectives", "clock_ghz", "compiler_options", "host_memory_gib", "host_gb_per_second")
 # The first release's files. What a stored file or config took from those, no later file may change.
 _FIRST_FILES = ("a100-40", "a100", "b200", "cpu", "h100", "h200", "tpu-v4", "tpu-v5e", "tpu-v5p", "tpu-v6e")
 _SAYS_NOTHING = re.compile(r"nvidia|geforce|tesla|sxm\d?|\d+gb?|hbm\w*")  # words that make a device no other kind
@@ -57,11 +57,14 @@ class Hardware(BaseModel):
     half_tflops: Positive
     float32_tflops: Positive
     matmul_efficiency: Share
+    fp8_speedup: Positive = 1.78  # an H100's 1,280 TFLOP/s over its 720, on a model's shapes (SemiAnalysis, 2024)
     attention_efficiency: Share
     matmul_ramp: Positive
     launch_microseconds: Positive
     memory_gib: Positive | None = None
     memory_gb_per_second: Positive
+    host_memory_gib: Positive | None = None
+    host_gb_per_second: Positive = 20
     lanes: Count = 1
     pool_fraction: Share = 1.0
     devices_per_node: Count
@@ -113,6 +116,12 @@ class Hardware(BaseModel):
         return keys
 
     @property
+    def has_fp8(self) -> bool:
+        """NVIDIA's GPUs have it from compute capability 8.9 on."""
+        found = re.fullmatch(r"sm(\d+)a?", self.architecture or "")
+        return bool(found and int(found[1]) >= 89)
+
+    @property
     def chip(self) -> Chip:
         return Chip(self.platform, self.architecture) if self.fused_attention else Chip("cpu")
 
@@ -131,8 +140,19 @@ class Cluster:
     def capacity_bytes(self) -> int:
         """The pool that JAX allocates from on one device."""
         if self.hardware.memory_gib is None:
-            return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // self.sharing
+            return machine_bytes() // self.sharing
         return max(int(self.hardware.memory_gib * GIB * self.hardware.pool_fraction), 1)
+
+    @property
+    def host_capacity_bytes(self) -> int | None:
+        """One device's share of its host's memory, if that is known."""
+        gib = self.hardware.host_memory_gib
+        return None if gib is None else int(gib * GIB)
+
+
+def machine_bytes() -> int:
+    """The memory of the host that this process runs on."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 @cache

@@ -16,13 +16,14 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from spmdplan.errors import InputError
 from spmdplan.layout.axes import MESH_AXES, ROW_AXES, Axes
-from spmdplan.layout.cluster import Chip
+from spmdplan.layout.cluster import GIB, Chip, machine_bytes
 from spmdplan.layout.rules import Spec
 from spmdplan.layout.strategy import Strategy
 
 Device = Any  # jax.Device is not a type that checkers can follow
 
 MAX_SIMULATED_DEVICES = 1024
+_PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # 64 by default, less than an offloaded 8B model takes
 
 
 def simulate(count: int) -> None:
@@ -86,18 +87,20 @@ def chosen_gpu_pool() -> float | None:
 
 @contextlib.contextmanager
 def gpu_pool(fraction: float) -> Iterator[None]:
-    """If JAX starts inside this block, its pool is this share of a card, unless the user has chosen a share.
+    """If JAX starts inside this block, its pool is this share of a card, and it may pin all of the host's memory.
 
-    The environment is put back afterwards, so that no later plan or child process takes our share for the user's.
+    The user's own settings stand. The environment is put back afterwards, so that no later plan or child process takes
+    ours for the user's.
     """
-    if chosen_gpu_pool() is not None:
-        yield
-        return
-    os.environ["XLA_CLIENT_MEM_FRACTION"] = str(fraction)
+    settings = {} if chosen_gpu_pool() is not None else {"XLA_CLIENT_MEM_FRACTION": str(fraction)}
+    if _PINNED_LIMIT not in os.environ:
+        settings[_PINNED_LIMIT] = str(math.ceil(machine_bytes() / GIB))
+    os.environ.update(settings)
     try:
         yield
     finally:
-        del os.environ["XLA_CLIENT_MEM_FRACTION"]
+        for name in settings:
+            del os.environ[name]
 
 
 @contextlib.contextmanager

@@ -28,11 +28,18 @@ class Placement:
     stacked: bool  # whether its first dimension counts the layers of a stack
     trained: bool
     is_transposed: bool = False  # whether the compiler keeps a reordered copy of the whole stack to gather from
+    on_host: bool = False  # whether the master copy and its moments wait in the host's memory
+    is_scaled: bool = False  # whether it is divided by a scale for each layer as it is first cast, as for fp8
 
     @property
     def first_own_dimension(self) -> int:
         """Where the dimensions of one layer start, or those of the whole parameter if it is in no stack."""
         return 1 if self.stacked else 0
+
+    @property
+    def needs_copy(self) -> bool:
+        """Whether it costs too much to go back to the master for each use."""
+        return self.is_transposed or self.on_host or self.is_scaled
 
     @property
     def expert_axes(self) -> Axes:
@@ -61,7 +68,10 @@ class When(Enum):
 
 
 class Move(NamedTuple):
-    """Casts a weight, and then gathers it over the axes, if there are any."""
+    """Casts a weight, and then gathers it over the axes, if there are any.
+
+    A route's first move also brings the weight from the host, and scales it, where its placement says so.
+    """
 
     when: When
     axes: Axes
@@ -103,7 +113,7 @@ class Route(NamedTuple):
     def is_copied(self) -> bool:
         """Whether a second copy of the weight lasts through the step, beside the master."""
         lasting = (move for move in self.moves if move.when is not When.USE)
-        return self.place.is_transposed or any(move.axes or move.dtype != self.place.dtype for move in lasting)
+        return self.place.needs_copy or any(move.axes or move.dtype != self.place.dtype for move in lasting)
 
     @property
     def held_dtype(self) -> str:
@@ -122,7 +132,7 @@ def route_of(place: Placement, strategy: Strategy, replica_axes: Axes, gradient_
 
 def routing_key(strategy: Strategy) -> tuple[bool, ...]:
     """All that `route_of` reads from a strategy besides its sizes. Strategies that agree in it can share routes."""
-    return strategy.is_one_pass, _defers_sums(strategy)
+    return strategy.is_one_pass, _defers_sums(strategy), strategy.offloads_state
 
 
 def _moves(place: Placement, strategy: Strategy) -> tuple[Move, ...]:
@@ -131,9 +141,11 @@ def _moves(place: Placement, strategy: Strategy) -> tuple[Move, ...]:
 
     fetch = move(When.USE, place.held, place.compute)
     has_zero = place.held != place.stored
-    if fetch.axes and not has_zero and place.compute_dtype != place.dtype and not place.is_transposed:
+    if fetch.axes and not has_zero and place.compute_dtype != place.dtype and not place.needs_copy:
         # Under FSDP alone a device's piece is small, so it is cast for each gather and no copy of it is kept.
         return (fetch,)
+    if place.on_host and place.stacked and strategy.is_one_pass:
+        return move(When.FIRST_USE, place.stored, place.held), fetch
     if has_zero and place.stacked and strategy.is_one_pass:
         # No pass comes before the forward one, so ZeRO's gather can hide under its layers.
         cast = move(When.STEP, place.stored, place.stored)

@@ -11,6 +11,7 @@ from spmdplan.layout.rules import ways
 
 Remat = Literal["none", "selective", "full"]
 ScheduleName = Literal["1f1b", "gpipe"]
+Offload = Literal["none", "optimizer", "activations", "both"]
 
 MAX_VIRTUAL_STAGES = 1024
 
@@ -24,6 +25,9 @@ class Strategy:
     remat: Remat = "none"
     schedule: ScheduleName = "1f1b"
     virtual_stages: int = 1
+    remat_layers: int | None = None  # how many of a stage's layers follow `remat`; None for all
+    offload: Offload = "none"
+    stage_layers: int | None = field(default=None, compare=False)  # no choice: how many "all" is, once that is known
 
     @classmethod
     def of(cls, **choices: Any) -> "Strategy":
@@ -36,7 +40,9 @@ class Strategy:
 
     def to_dict(self) -> dict[str, Any]:
         """By the keys of `[parallel]`."""
-        others = {own.name: getattr(self, own.name) for own in fields(self) if own.name != "sizes"}
+        others = {own.name: getattr(self, own.name) for own in fields(self) if own.compare and own.name != "sizes"}
+        if self.remat_layers is None:
+            others["remat_layers"] = self.stage_layers
         return {axis: self.sizes[axis] for axis in AXIS_NAMES} | others
 
     def active(self, axes: Iterable[str] = MESH_AXES) -> Axes:
@@ -84,6 +90,26 @@ class Strategy:
     def chunks(self) -> int:
         """The runs of layers that a stage holds of each stack. One stage has nothing to interleave."""
         return self.virtual_stages if self.pp > 1 else 1
+
+    @property
+    def offloads_state(self) -> bool:
+        """Whether the trained weights' master copies and their moments wait in the host's memory."""
+        return self.offload in ("optimizer", "both")
+
+    @property
+    def offloads_activations(self) -> bool:
+        """Whether what the layers that follow `remat` keep waits there."""
+        return self.offload in ("activations", "both")
+
+    def runs_of(self, following: int, depth: int) -> list[tuple[range, Remat, bool]]:
+        """The loops over a chunk's places, if so many follow `remat`: each with its policy, and whether it offloads."""
+        if self.remat == "none" and not self.offloads_activations:
+            following = 0
+        runs: list[tuple[range, Remat, bool]] = [
+            (range(following), self.remat, self.offloads_activations),
+            (range(following, depth), "none", False),
+        ]
+        return [run for run in runs if run[0]]
 
     @property
     def is_one_pass(self) -> bool:

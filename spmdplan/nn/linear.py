@@ -1,14 +1,18 @@
 """Linear layers, in the two halves that tensor parallelism splits by column and by row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from spmdplan.model.parts import Block, ModelParts, Stack
 from spmdplan.nn.adapters import Adapted, is_frozen
 from spmdplan.nn.parameters import names_of, rounded
+from spmdplan.ops.fp8 import ScaledProjection, in_fp8
 from spmdplan.ops.names import ROWS, named
 from spmdplan.ops.projection import Product, Projection
 from spmdplan.ops.remat import MATMUL, WIDE_MATMUL
@@ -32,11 +36,25 @@ def add_bias(x: jax.Array, bias: nnx.Param | None) -> jax.Array:
     return x if bias is None else (x + rounded(bias, x.dtype)).astype(x.dtype)
 
 
+def with_fp8_blocks(parts: ModelParts) -> ModelParts:
+    """The same model, in whose blocks `project` and `combine` multiply in fp8."""
+
+    def apply(block: Block, *arguments: Any) -> Any:
+        with in_fp8(True):
+            return block.apply(*arguments)
+
+    stacks = (Stack(tuple(replace(own, apply=partial(apply, own)) for own in stack.pattern)) for stack in parts.stacks)
+    return replace(parts, stacks=tuple(stacks))
+
+
 def _linear(x: jax.Array, weights: Sequence[Any], inner: int, kept_as: str) -> list[jax.Array]:
     """An adapter's first factor reads the same input as the weights, and so is multiplied along with them."""
     bases = [weight.base if isinstance(weight, Adapted) else weight for weight in weights]
     firsts = {id(weight.lora_a): weight.lora_a for weight in weights if isinstance(weight, Adapted)}
-    results = _products(x, [*bases, *firsts.values()], inner)
+    if in_fp8.value:  # the factors are too thin to gain from it
+        results = _products(x, bases, inner, ScaledProjection) + _products(x, list(firsts.values()), inner)
+    else:
+        results = _products(x, [*bases, *firsts.values()], inner)
     narrow = {key: checkpoint_name(y, MATMUL) for key, y in zip(firsts, results[len(bases) :])}
 
     def adapted(y: jax.Array, weight: Any) -> jax.Array:
@@ -49,9 +67,11 @@ def _linear(x: jax.Array, weights: Sequence[Any], inner: int, kept_as: str) -> l
     return [checkpoint_name(adapted(y, weight), kept_as) for y, weight in zip(results, weights)]
 
 
-def _products(x: jax.Array, weights: Sequence[Any], inner: int) -> list[jax.Array]:
+def _products(x: jax.Array, weights: Sequence[Any], inner: int, op: Callable[..., Any] = Projection) -> list[jax.Array]:
+    if not weights:
+        return []
     rows = (*ROWS, *[None] * x.ndim)[: x.ndim - inner]
     named_weights = zip(map(names_of, weights), weights)
     products = tuple(Product(rows, names[:inner], names[inner:], not is_frozen(own)) for names, own in named_weights)
-    results = Projection(products)(x, [weight.get_value() for weight in weights])
+    results = op(products)(x, [weight.get_value() for weight in weights])
     return [named(y, *p.rows, *p.outer) for y, p in zip(results, products)]

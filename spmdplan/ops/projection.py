@@ -56,6 +56,62 @@ class _Term(NamedTuple):
     weight: jax.Array
 
 
+class Matmuls:
+    """A projection's three kinds of matmul, on one device."""
+
+    def multiply(self, product: Product, x: jax.Array, weight: jax.Array) -> jax.Array:
+        return product.multiply(x, weight)
+
+    def weight_gradient(self, product: Product, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
+        return product.weight_gradient(x, dy, dtype)
+
+    def term(self, product: Product, dy: jax.Array, weight: jax.Array) -> _Term:
+        return _Term(product, dy, weight)
+
+    def input_gradient(self, terms: Sequence[_Term]) -> jax.Array:
+        return _added(terms)
+
+    def resting(self, x: jax.Array, names: Names) -> jax.Array:
+        """Split as an array with these names is between operations."""
+        return x
+
+    def like_rows(self, x: jax.Array, rows: Names, others: Names) -> jax.Array:
+        """One value for each token, split as the rows are in an array that has the other dimensions too."""
+        return x
+
+
+@dataclass(frozen=True)
+class OnMesh(Matmuls):
+    """The same matmuls, with the split of each operand stated."""
+
+    mode: Sharded
+
+    def multiply(self, product: Product, x: jax.Array, weight: jax.Array) -> jax.Array:
+        return _multiply(self.mode, product, x, weight)
+
+    def weight_gradient(self, product: Product, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
+        rows, inner, outer = product.specs(self.mode)
+        x, dy = self.mode.pin(x, rows + inner), self._for_matmul(product, dy)
+        return self.mode.pin(product.weight_gradient(x, dy, dtype), inner + outer)
+
+    def term(self, product: Product, dy: jax.Array, weight: jax.Array) -> _Term:
+        _, inner, outer = product.specs(self.mode)
+        return _Term(product, self._for_matmul(product, dy), self.mode.pin(weight, inner + outer))
+
+    def input_gradient(self, terms: Sequence[_Term]) -> jax.Array:
+        return _input_gradient(self.mode, terms)
+
+    def resting(self, x: jax.Array, names: Names) -> jax.Array:
+        return self.mode.pin(x, self.mode.rules.spec(names))
+
+    def like_rows(self, x: jax.Array, rows: Names, others: Names) -> jax.Array:
+        return self.mode.pin(x, self.mode.rules.spec(rows + others)[: len(rows)])
+
+    def _for_matmul(self, product: Product, dy: jax.Array) -> jax.Array:
+        rows, _, outer = product.specs(self.mode)
+        return self.mode.pin(self.resting(dy, product.rows + product.outer), rows + outer)
+
+
 @dataclass(frozen=True)
 class Projection(FusedOp):
     """Takes the input and a list of weights, and gives a list of results."""
@@ -63,49 +119,35 @@ class Projection(FusedOp):
     products: tuple[Product, ...]
 
     def reference(self, x: jax.Array, weights: Arrays) -> Arrays:
-        return [product.multiply(x, weight.astype(x.dtype)) for product, weight in zip(self.products, weights)]
+        return self._forward(Matmuls(), x, weights)[0]
 
     def declared(self, chip: Chip, x: jax.Array, weights: Arrays) -> Arrays:
         """The planner prices plain matmuls by itself, so only the backward pass needs spelling out."""
-
-        def backward(saved: _Saved, dys: Arrays) -> _Gradients:
-            x, weights = saved
-            dweights, terms = [], []
-            for product, weight, dy in zip(self.products, weights, dys):
-                terms.append(_Term(product, dy, weight.astype(dy.dtype)))
-                dweights.append(product.weight_gradient(x, dy, weight.dtype) if product.is_trained else None)
-            return _added(terms), dweights
-
-        return with_gradient(lambda *given: (self.reference(*given), self._saved(*given)), backward, x, weights)
+        return self._run(Matmuls(), x, weights)
 
     def sharded(self, mode: Sharded, x: jax.Array, weights: Arrays) -> Arrays:
-        return with_gradient(partial(self._forward, mode), partial(self._backward, mode), x, weights)
+        return self._run(OnMesh(mode), x, weights)
 
-    def _forward(self, mode: Sharded, x: jax.Array, weights: Arrays) -> tuple[Arrays, _Saved]:
-        results = [_multiply(mode, product, x, weight) for product, weight in zip(self.products, weights)]
-        return results, self._saved(x, weights)
+    def _run(self, matmuls: Matmuls, x: jax.Array, weights: Arrays) -> Arrays:
+        return with_gradient(partial(self._forward, matmuls), partial(self._backward, matmuls), x, weights)
 
-    def _saved(self, x: jax.Array, weights: Arrays) -> _Saved:
-        return x if any(product.is_trained for product in self.products) else None, weights
+    def _forward(self, matmuls: Matmuls, x: jax.Array, weights: Arrays) -> tuple[Arrays, _Saved]:
+        pairs = zip(self.products, weights)
+        results = [matmuls.multiply(product, x, weight.astype(x.dtype)) for product, weight in pairs]
+        return results, (x if any(product.is_trained for product in self.products) else None, weights)
 
-    def _backward(self, mode: Sharded, saved: _Saved, dys: Arrays) -> _Gradients:
+    def _backward(self, matmuls: Matmuls, saved: _Saved, dys: Arrays) -> _Gradients:
         x, weights = saved
-        dweights, terms = list[jax.Array | None](), []
+        dweights, terms = [], []
         for product, weight, dy in zip(self.products, weights, dys):
-            rows, inner, outer = product.specs(mode)
-            source = mode.pin(x, rows + inner) if product.is_trained else None
-            cast = mode.pin(weight.astype(dy.dtype), inner + outer)
-            dy = mode.pin(mode.pin(dy, mode.rules.spec(product.rows + product.outer)), rows + outer)
-            gradient = None if source is None else product.weight_gradient(source, dy, weight.dtype)
-            dweights.append(None if gradient is None else mode.pin(gradient, inner + outer))
-            terms.append(_Term(product, dy, cast))
-        return _input_gradient(mode, terms), dweights
+            terms.append(matmuls.term(product, dy, weight.astype(dy.dtype)))
+            dweights.append(matmuls.weight_gradient(product, x, dy, weight.dtype) if product.is_trained else None)
+        return matmuls.input_gradient(terms), dweights
 
 
 def _multiply(mode: Sharded, product: Product, x: jax.Array, weight: jax.Array) -> jax.Array:
     """Where the runtime orders collectives, the reduction is written apart from its matmul."""
     rows, inner, outer = product.specs(mode)
-    weight = weight.astype(x.dtype)
     x, weight = mode.pin(x, rows + inner), mode.pin(weight, inner + outer)
     if not (mode.ordered and axes_of(inner)):
         return product.multiply(x, weight)

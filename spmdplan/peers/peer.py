@@ -50,6 +50,7 @@ class Peer(Limits, ABC):
     command: ClassVar[str]  # that the arguments follow
     platforms: ClassVar[tuple[str, ...]] = ("gpu",)
     precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp32")
+    remats_by_layer = offloads = False
 
     config: Config
     hardware: Hardware
@@ -71,7 +72,13 @@ class Peer(Limits, ABC):
             raise InputError(f'optimizer.name = {config.optimizer.name!r}, and {whole}; use "adamw"')
         if config.parallel.rules:
             raise InputError(f"parallel.rules cannot be given to {cls.name}, which has rules of its own; remove them")
-        if (precision := precision_of(config, hardware.platform)) not in cls.precisions:
+        if config.train.precision == "fp8":
+            raise InputError(
+                f'train.precision = "fp8" is a recipe of spmdplan\'s own, which {cls.name} lacks; use "bf16"'
+            )
+        if config.parallel.offload not in (None, "none"):
+            raise InputError(f"parallel.offload cannot be given to {cls.name}; remove it")
+        if (precision := precision_of(config, hardware)) not in cls.precisions:
             raise InputError(f'{cls.name} does not scale the loss for train.precision = {precision!r}; use "bf16"')
         length = config.data.seq_len
         peer = cls(config, hardware, decoder_of(config.model, length, cls.name), precision, length)
@@ -88,6 +95,11 @@ class Peer(Limits, ABC):
     def handed_over(self, plan: Plan) -> Plan:
         """The plan, with the arguments if it fits, and with notes on all that they leave out."""
         report = report_of(plan)
+        strategy = report.strategy
+        if strategy.remat != "none" and strategy.to_dict()["remat_layers"] < (strategy.stage_layers or 0):
+            raise InputError(
+                f"parallel.remat_layers cannot be given to {self.name}, unless it is all of them; remove it"
+            )
         parts = list(self.parts(report)) if report.fits else []
         memory = report.memory
         more = self.headroom_bytes(Price(report.strategy, dict(memory.by_kind), {}))

@@ -19,6 +19,7 @@ from spmdplan.layout.counts import counts_of
 from spmdplan.planner.cost.least_step import LeastStep
 from spmdplan.planner.cost.pricing import Pricer
 from spmdplan.planner.search.ranking import TIE, Search, merit
+from spmdplan.planner.search.savings import may_offload_state
 from spmdplan.planner.search.space import Space, may_redraw
 from spmdplan.report.comparison_report import Answer
 
@@ -42,7 +43,7 @@ class _CountSearch:
         self._graph, self._hardware, self._pins = graph, hardware, pins
         self._limit, self._step_seconds = limit_seconds, step_seconds
         self._pricer, self._counts = Pricer(graph, Cluster(hardware, 1), pins.rules), counts_of(hardware)
-        self._bound = LeastStep(self._pricer, pins)
+        self._bound = LeastStep(self._pricer, pins, may_offload_state(self._pricer.cluster, pins))
         self._floor = cache(self._bound.compute_seconds)
         self._times: dict[int, float] = {}  # of the counts that have been planned
 
@@ -115,7 +116,7 @@ class _CountSearch:
         else:
             pricer = self._pricer.with_devices(count)
         with contextlib.suppress(InputError):
-            if _SearchWithin(pricer, Space(graph, count, pins, may_redraw(graph, pins)), seconds).finds_any():
+            if _SearchWithin(pricer, Space(graph, pricer.cluster, pins, may_redraw(graph, pins)), seconds).finds_any():
                 self._times[count] = self._step_seconds(count)
         return self._times.get(count, math.inf)
 
@@ -124,7 +125,7 @@ class _SearchWithin(Search):
     """A search that drops each branch that cannot fit, or cannot be this fast."""
 
     def __init__(self, pricer: Pricer, space: Space, seconds: float) -> None:
-        self._worst = False, seconds
+        self._worst = 0, seconds
         super().__init__(pricer, space)
 
     def finds_any(self) -> bool:

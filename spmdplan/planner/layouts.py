@@ -4,6 +4,7 @@ from spmdplan.config.schema import Pins
 from spmdplan.graph.linearity import nonlinearity
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import BATCH, axes_that_split
+from spmdplan.layout.cluster import Options
 from spmdplan.layout.layout import Layout, Pace
 from spmdplan.layout.rules import Rules, axes_of
 from spmdplan.layout.strategy import Strategy
@@ -48,8 +49,15 @@ def layout_for(pricer: Pricer, price: Price, pins: Pins) -> Layout:
         block_reads=graph.block_reads,
         caveat=caveat,
         redraws=redraws,
-        compiler_options=pricer.cluster.hardware.compiler_options,
+        compiler_options=_compiler_options(pricer),
     )
+
+
+def _compiler_options(pricer: Pricer) -> Options:
+    """XLA's Triton kernels would take the fp8 matmuls from cuBLAS, whose speed is the one that is priced."""
+    hardware = pricer.cluster.hardware
+    for_fp8: Options = {"xla_gpu_enable_triton_gemm": False} if pricer.graph.scaled and hardware.has_fp8 else {}
+    return for_fp8 | hardware.compiler_options
 
 
 def _with_stock_heads(rules: Rules, graph: Graph) -> Rules:
@@ -72,7 +80,8 @@ def _pace(pricer: Pricer, price: Price) -> Pace | None:
         return None
     links, axes = timing.Links(pricer.cluster, strategy.sizes, price.mesh_order), strategy.active()
     return Pace(
-        pricer.peak_flops * hardware.matmul_efficiency,
+        (timing.peak_flops(pricer.cluster, 1) if pricer.graph.scaled else pricer.peak_flops)
+        * hardware.matmul_efficiency,
         pricer.peak_flops * hardware.attention_efficiency,
         call_seconds={axis: links.seconds("all-gather", (axis,), 0) for axis in axes},
         byte_seconds={axis: links.seconds("all-gather", (axis,), 1, calls=0) for axis in axes},

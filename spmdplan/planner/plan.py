@@ -157,8 +157,8 @@ def make_plan(
 
     @without_garbage_collection()
     def survey() -> Survey:
-        sample = space.sample(MOST_CANDIDATES, ranking.candidates)
-        candidates = tuple(_candidate(limits.with_headroom(pricer.price(strategy))) for strategy in sample)
+        sample = space.sample(MOST_CANDIDATES, ranking.candidates, best.strategy.offload)
+        candidates = tuple(_candidate(limits.with_headroom(saving.price(pricer, own))) for own, saving in sample)
         return Survey(candidates, timeline(Schedule.of(best.strategy)))
 
     return Plan(layout, report, LazySurvey(survey))
@@ -166,7 +166,7 @@ def make_plan(
 
 def _search(pricer: Pricer, pins: Pins, limits: Limits, may_redraw: bool) -> tuple[Space, Ranking]:
     while True:  # if the winner's cut of the batch fails its check, the next space leaves that cut out
-        space = Space(pricer.graph, pricer.cluster.devices, pins, may_redraw, limits)
+        space = Space(pricer.graph, pricer.cluster, pins, may_redraw, limits)
         ranking = Search(pricer, space).ranking()
         if pricer.parts.try_cut(ranking.best.strategy, space.cuts):
             return space, ranking
@@ -220,7 +220,7 @@ def _candidate(price: Price) -> Candidate:
 def _memory(price: Price) -> Memory:
     by_kind = dict(price.memory_bytes)
     peak, reserve, capacity = by_kind.pop("peak"), by_kind.pop("reserve"), by_kind.pop("capacity")
-    return Memory(peak, reserve, capacity, by_kind)
+    return Memory(peak, reserve, capacity, by_kind, price.host_bytes, price.host_excess)
 
 
 def _collectives(pricer: Pricer, strategy: Strategy) -> tuple[PlannedCollective, ...]:

@@ -52,7 +52,8 @@ def verdict(audit: AuditReport) -> str:
 
 
 def figure_rows(audit: AuditReport) -> list[Row]:
-    figures = [("peak memory", audit.peak), ("all collectives", audit.all_traffic)]
+    figures = [("peak memory", audit.peak)] + [("offloaded to the host", audit.host)] * bool(audit.host.planned)
+    figures += [("all collectives", audit.all_traffic)]
     figures += [(f"  {group.kind} over {group.axis}, {group.dtype}", sent) for group, sent in audit.traffic.items()]
     return [(name, size(figure.planned), size(figure.compiled), _difference(figure)) for name, figure in figures]
 

@@ -126,6 +126,7 @@ class AuditReport:
     stand_ins: tuple[str, ...]
     strategy: Strategy
     peak: Bytes
+    host: Bytes  # what a device keeps in its host's memory
     capacity_bytes: int
     all_traffic: Bytes
     traffic: Mapping[TrafficGroup, Bytes]
@@ -153,6 +154,7 @@ class AuditReport:
             "stand_ins": list(self.stand_ins),
             "layout": self.strategy.to_dict(),
             "memory_bytes": asdict(self.peak) | {"capacity": self.capacity_bytes},
+            "host_bytes": asdict(self.host),
             "collective_bytes": asdict(self.all_traffic),
             "traffic": [group._asdict() | asdict(sent) for group, sent in self.traffic.items()],
             "collectives": [collective.to_dict() for collective in self.collectives],

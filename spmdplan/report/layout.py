@@ -20,4 +20,10 @@ def layout_text(strategy: Strategy) -> str:
     if strategy.chunks > 1:
         parts.append(f"{strategy.chunks} virtual stages")
     parts.append(f"remat {strategy.remat}")
+    if strategy.offload != "none":
+        parts.append(f"offload {strategy.offload}")
+    count, whole = strategy.remat_layers, strategy.stage_layers
+    if count is not None and count < (whole or 0) and (strategy.remat != "none" or strategy.offloads_activations):
+        share = f"{count} of a stage's {whole} layers" if strategy.pp > 1 else f"{count} of {whole} layers"
+        parts[-2 if strategy.offload == "optimizer" else -1] += f" in {share}"
     return ", ".join(parts)

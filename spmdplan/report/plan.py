@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from spmdplan.layout.axes import AXIS_NAMES
+from spmdplan.layout.axes import AXIS_NAMES, HOST
 from spmdplan.report.comparison import comparison_text, with_range
 from spmdplan.report.layout import layout_text
 from spmdplan.report.plan_report import ModelDescription, PlanReport, Sharding, StackDescription
@@ -23,6 +23,12 @@ def plan_text(plan: PlanReport) -> str:
 
 def misfit_text(plan: PlanReport) -> str:
     memory = plan.memory
+    if memory.host_excess:
+        return (
+            f"the plan does not fit: a device offloads {size(memory.host)}, and with a checkpoint's copy that is "
+            f"{size(memory.host_excess)} more than its share of the host's memory. "
+            f"To make it fit: {'; or '.join(plan.remedies)}."
+        )
     largest = max(memory.by_kind, key=memory.by_kind.__getitem__)
     return (
         f"the plan does not fit: a device needs {size(memory.peak + memory.reserve)} and has "
@@ -100,11 +106,13 @@ def _memory(plan: PlanReport) -> Iterator[str]:
     memory = plan.memory
     rows = [(memory_label(kind), size(held), "") for kind, held in memory.by_kind.items() if held]
     rows.append(("peak", size(memory.peak), f"of {size(memory.capacity)}, less a reserve of {size(memory.reserve)}"))
+    if memory.host:
+        rows.append(("offloaded", size(memory.host), "in the host's memory"))
     return table("Predicted memory on each device", rows, "<><")
 
 
 def time_label(cause: str) -> str:
-    return f"waiting on {cause}" if cause in AXIS_NAMES else cause
+    return f"waiting on {cause}" if cause in (*AXIS_NAMES, HOST) else cause
 
 
 def _time(plan: PlanReport) -> Iterator[str]:

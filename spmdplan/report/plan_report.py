@@ -77,6 +77,8 @@ class Memory:
     reserve: int  # the part of the capacity that is kept free for fragmentation and the runtime
     capacity: int
     by_kind: Mapping[str, int]  # such as parameters and activations, which add up to the peak
+    host: int = 0  # what it keeps in its host's memory, which is no part of the peak
+    host_excess: int = 0  # by how much that memory is too small
 
     @property
     def spare(self) -> int:
@@ -84,7 +86,13 @@ class Memory:
         return self.capacity - self.reserve - self.peak
 
     def to_dict(self) -> dict[str, int]:
-        return {"peak": self.peak, "reserve": self.reserve, "capacity": self.capacity, **self.by_kind}
+        return {
+            "peak": self.peak,
+            "reserve": self.reserve,
+            "capacity": self.capacity,
+            **self.by_kind,
+            "host": self.host,
+        }
 
 
 @dataclass(frozen=True)
@@ -231,7 +239,7 @@ class PlanReport:
     fits: bool
     memory: Memory
     step_seconds: float
-    seconds: Mapping[str, float]  # by cause: "compute", "bubble", and each mesh axis
+    seconds: Mapping[str, float]  # by cause: "compute", "bubble", each mesh axis, and "host"
     tokens_per_second_per_device: float
     unit: Literal["tokens", "rows"]  # what that rate counts
     mfu: float

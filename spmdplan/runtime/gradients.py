@@ -9,6 +9,7 @@ from spmdplan.layout.rules import Spec, padded_shape, ways
 from spmdplan.model.tree import Weights
 from spmdplan.runtime.own_pieces import put_together
 from spmdplan.runtime.replicas import Replicas
+from spmdplan.runtime.weights import values_of
 
 
 class GradientSums:
@@ -42,7 +43,7 @@ class GradientSums:
     def reduced(self, path: str, gradient: jax.Array, stack: Spec) -> jax.Array:
         """One use's gradient, as `[*stack, replicas, *weight]`, summed as far as it must be to join its total."""
         route = self._routes[path]
-        gradient, replicas = put_together(self._mode, self._replicas.axes, gradient, route.place, stack)
+        gradient, replicas = put_together(self._mode, self._replicas.axes, values_of(gradient), route.place, stack)
         own = slice(route.place.first_own_dimension, None)
 
         def pinned(x: jax.Array, spec: Spec) -> jax.Array:
@@ -64,7 +65,7 @@ class GradientSums:
         for path, gradient in gradients.items():
             if route := self._routes.get(path):
                 if route.place.stacked and self._replicas.axes:
-                    gradient = gradient.swapaxes(0, 1)
+                    gradient = values_of(gradient).swapaxes(0, 1)
                 added[path] += self.reduced(path, gradient, route.place.held[: route.place.first_own_dimension])
         return added
 

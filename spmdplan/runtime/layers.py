@@ -5,6 +5,7 @@ place of being kept, its gradient be added in place, and its residuals wait in a
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,11 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import NamedSharding, PartitionSpec
 
+from spmdplan.layout.host_memory import to_device
 from spmdplan.layout.route import When
 from spmdplan.layout.rules import Spec
 from spmdplan.layout.schedule import IDLE, Schedule
+from spmdplan.layout.strategy import Remat
 from spmdplan.model.parts import Aux, Stream
 from spmdplan.model.stacks import BlockFunction, HeldStack
 from spmdplan.model.tree import Weights
@@ -27,6 +29,7 @@ from spmdplan.passes.partial_sums import with_joined_sums
 from spmdplan.passes.sequence_pins import with_sequence_pins
 from spmdplan.runtime.gradients import GradientSums
 from spmdplan.runtime.replicas import Microbatches, Replicas
+from spmdplan.runtime.rings import Keeping, Ring, put, take
 from spmdplan.runtime.split_vjp import Residuals, SplitVjp, on_row_pieces
 from spmdplan.runtime.stream import StreamLayout
 from spmdplan.runtime.ticks import Unit
@@ -35,11 +38,15 @@ from spmdplan.runtime.weights import fetched, moved_for_first_use
 PASSES = {"forward": "layers_forward", "backward": "layers_backward"}  # the names of the two loops in the program
 
 
-class Ring(NamedTuple):
-    """What the forward pass leaves for the backward."""
+class _Run(NamedTuple):
+    """Places of a chunk that follow one remat policy, and so are one loop."""
 
-    residuals: Residuals  # each `[stages, slots x layers of a chunk, ...]`
-    gathered: Weights  # the weights that it gathered for ZeRO
+    places: range
+    keeping: Keeping
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    kept: Any  # the shapes of a layer's residuals
+    aux: list[Aux]  # likewise
 
 
 class Layers:
@@ -53,7 +60,9 @@ class Layers:
         stream: StreamLayout,
         held: Weights,
         batches: Microbatches,
+        remat_places: int,
     ) -> None:
+        """The first `remat_places` of each chunk follow the layout's remat and offload. The others keep all."""
         layout = replicas.layout
         self._stack, self._schedule, self._stream, self._batches = stack, schedule, stream, batches
         self._replicas, self._mode, self._routes = replicas, replicas.mode, layout.routes
@@ -63,78 +72,97 @@ class Layers:
         self._depth = self._table.shape[-1]  # the places in a chunk
         self._weights = {path: self._by_stage(held[path], layout.places[path].held) for path in stack.paths}
         self._moved_once = [path for path in stack.paths if layout.routes[path].move(When.FIRST_USE)]
+        self._on_device = Keeping(self._mode, self._stage_spec, replicas.spec)
+        self._runs = [self._traced_run(*run) for run in layout.strategy.runs_of(remat_places, self._depth)]
+        self._side_loss = _side_loss_in(self._runs[0].aux)
+
+    def _traced_run(self, places: range, remat: Remat, on_host: bool) -> _Run:
+        """Traced once, up front: the ring needs the residuals' shapes, and the backward pass their structure."""
+        layout = self._replicas.layout
 
         def prepared(block: BlockFunction) -> BlockFunction:
-            block = with_sequence_pins(block, layout, replicas.inner, are_layers=True)
-            return checkpointed(on_row_pieces(block, layout.block_parts), layout.strategy.remat)
+            block = with_sequence_pins(block, layout, self._replicas.inner, are_layers=True)
+            return checkpointed(on_row_pieces(block, layout.block_parts), remat)
 
-        vjp = SplitVjp(stack.layer(prepared))
+        def inputs(unit: Unit) -> Any:
+            return self._inputs(unit, 0, moved_for_first_use(self._first_uses(0), self._routes, self._mode))
 
-        # Traced once, up front: the ring needs the residuals' shapes, and the backward pass their structure.
+        vjp, x = SplitVjp(self._stack.layer(prepared)), self._stream.on_all_stages
         unit = Unit._make([jax.ShapeDtypeStruct(self._table.shape[: len(self._stage_spec)], jnp.int32)] * 3)
-        weights, batch, keys, _ = jax.eval_shape(lambda unit: self._inputs(unit, 0, {}), unit)
-        x = stream.on_all_stages
-        self._forward, (_, self._kept, self._aux) = _traced(self._everywhere(vjp.forward), weights, x, batch, keys)
-        self._side_loss = next((loss for aux in self._aux for loss in aux.losses.values()), None)
+        weights, batch, keys, _ = jax.eval_shape(inputs, unit)
+        forward, (_, kept, aux) = _traced(self._everywhere(vjp.forward), weights, x, batch, keys)
         backward = self._everywhere(with_joined_sums(vjp.backward, layout, are_layers=True))
         if not self._mode.eager:  # two phases share the trace
-            backward, _ = _traced(backward, weights, self._kept, x, self._side_loss, batch, keys)
-        self._backward = backward
+            backward, _ = _traced(backward, weights, kept, x, _side_loss_in(aux), batch, keys)
+        return _Run(places, replace(self._on_device, on_host=on_host), forward, backward, kept, aux)
 
     @property
     def has_side_loss(self) -> bool:
         return self._side_loss is not None
 
-    def forward(self, unit: Unit, x: Stream, ring: Ring, aux_sums: list[Aux]) -> tuple[Stream, Ring, list[Aux]]:
-        def layer(carry: tuple[Stream, Any], index: jax.Array) -> tuple[Any, Ring | None]:
-            x, (slots, aux_sums) = carry
-            split = {path: _take(self._weights[path], index) for path in self._moved_once}
+    def forward(self, unit: Unit, x: Stream, rings: list[Ring], aux_sums: list[Aux]) -> tuple[Stream, Any, list[Aux]]:
+        rings = list(rings)
+        for at, run in enumerate(self._runs):
+            x, rings[at], aux_sums = self._forward(run, unit, x, rings[at], aux_sums)
+        return x, rings, aux_sums
+
+    def backward(
+        self, unit: Unit, rings: list[Ring], side_cotangent: Any, dy: Stream, sums: Weights
+    ) -> tuple[Stream, Weights]:
+        dside = None if self._side_loss is None else jnp.full(self._side_loss.shape, side_cotangent)
+        for run, ring in reversed(list(zip(self._runs, rings))):
+            dy, sums = self._backward(run, unit, ring, dside, dy, sums)
+        return dy, sums
+
+    def _forward(self, run: _Run, unit: Unit, x: Stream, ring: Ring, aux_sums: Any) -> tuple[Stream, Ring, Any]:
+        def layer(x: Stream, rest: Any, index: jax.Array, split: Weights) -> tuple[Stream, Any, Ring | None]:
+            slots, aux_sums = rest
             gathered = moved_for_first_use(split, self._routes, self._mode)
             weights, batch, keys, filled = self._inputs(unit, index, gathered)
-            y, kept, aux = self._forward(weights, x, batch, keys)
-            slots = [self._pin_ring(self._put(r, k, unit.slot * self._depth + index)) for r, k in zip(slots, kept)]
+            y, kept, aux = run.forward(weights, x, batch, keys)
+            slots = run.keeping.put(slots, kept, _slot(run, unit, index))
             at, is_busy = unit.chunk * self._depth + index, filled & (unit.microbatch != IDLE)
             aux_sums = jax.tree.map(partial(self._added, at=at, is_busy=is_busy), aux_sums, aux)
             y = self._stream.pin_inside(self._unless_empty(filled, y, x))
-            return (y, (slots, aux_sums)), None if self._is_pipelined else Ring(kept, gathered)
+            return y, (slots, aux_sums), None if self._is_pipelined else Ring(run.keeping.sent(kept), gathered)
 
-        y, (slots, aux_sums), made = self._over_layers(layer, x, (ring.residuals, aux_sums))
+        is_far = any(self._routes[path].place.on_host for path in self._moved_once)
+        y, (slots, aux_sums), made = self._over_layers(
+            layer, run.places, x, (ring.residuals, aux_sums), self._first_uses, is_far
+        )
         if self._is_pipelined:
-            ring = Ring(slots, {})
-        else:
-            gathered = {path: self._mode.pin(x, self._routes[path].place.held) for path, x in made.gathered.items()}
-            ring = Ring(list(map(self._pin_ring, made.residuals)), gathered)
-        return y, ring, aux_sums
+            return y, Ring(slots, {}), aux_sums
+        gathered = {path: self._pinned(x, self._routes[path].place.held) for path, x in made.gathered.items()}
+        return y, Ring(run.keeping.stacked(made.residuals), gathered), aux_sums
 
-    def backward(
-        self, unit: Unit, ring: Ring, side_cotangent: Any, dy: Stream, sums: Weights
-    ) -> tuple[Stream, Weights]:
+    def _backward(self, run: _Run, unit: Unit, ring: Ring, dside: Any, dy: Stream, sums: Weights) -> tuple[Stream, Any]:
         is_first = self._replicas.layout.strategy.is_one_pass
-        dside = None if self._side_loss is None else jnp.full(self._side_loss.shape, side_cotangent)
 
-        def layer(carry: tuple[Stream, Weights], index: jax.Array) -> tuple[tuple[Stream, Weights], None]:
-            dy, sums = carry[0], dict(carry[1])
-            gathered = {path: _take(stack, index) for path, stack in ring.gathered.items()}
+        def layer(dy: Stream, sums: Weights, index: jax.Array, kept: Residuals) -> tuple[Stream, Weights, None]:
+            gathered = jax.tree.map(lambda stack: take(stack, index - run.places.start), ring.gathered)
             weights, batch, keys, filled = self._inputs(unit, index, gathered)
-            kept = [self._take(r, unit.slot * self._depth + index) for r in ring.residuals]
-            gradients, dx = self._backward(weights, kept, dy, dside, batch, keys)
-            at, is_busy = unit.chunk * self._depth + index, filled & (unit.microbatch != IDLE)
+            gradients, dx = run.backward(weights, kept, dy, dside, batch, keys)
+            at, is_busy, sums = unit.chunk * self._depth + index, filled & (unit.microbatch != IDLE), dict(sums)
             for path in sums:
                 gradient = self._sums.reduced(path, gradients[path], self._stage_spec)
                 added = self._added(sums[path], gradient, at, is_busy, is_first)
                 sums[path] = self._mode.pin(added, (*self._stage_spec, (), *self._sums.spec(path)[1:]))
-            return (self._stream.pin_inside(self._unless_empty(filled, dx, dy)), sums), None
+            return self._stream.pin_inside(self._unless_empty(filled, dx, dy)), sums, None
 
-        dx, sums, _ = self._over_layers(layer, dy, sums, reverse=True)
-        return dx, sums
+        def residuals(index: jax.Array) -> Residuals:
+            return run.keeping.take(ring.residuals, _slot(run, unit, index))
+
+        return self._over_layers(layer, run.places[::-1], dy, sums, residuals, run.keeping.on_host, "backward")[:2]
 
     # What is kept from tick to tick, as it starts and as it ends.
 
-    def empty_ring(self) -> Ring:
+    def empty_rings(self) -> list[Ring]:
         """One stage keeps nothing from tick to tick, so its forward loop makes the ring, and nothing is zeroed."""
-        places = self._schedule.ring_slots * self._depth
-        shapes = [((k.shape[0], places, *k.shape[1:]), k.dtype) for k in self._kept] if self._is_pipelined else []
-        return Ring([self._pin_ring(jnp.zeros(*shape)) for shape in shapes], {})
+        slots = self._schedule.ring_slots
+        return [
+            Ring(run.keeping.zeros(run.kept, slots * len(run.places)) if self._is_pipelined else [], {})
+            for run in self._runs
+        ]
 
     def by_stage(self, sums: Weights) -> Weights:
         """This stack's gradient sums, as `[stages, places, ...]`."""
@@ -151,8 +179,8 @@ class Layers:
 
     def zero_aux(self) -> list[Aux]:
         """Sums of the blocks' aux, as `[stages, places, replicas, ...]`."""
-        at, places = len(self._stage_spec), self._schedule.chunks * self._depth
-        return jax.tree.map(lambda x: self._pin_ring(jnp.zeros((*x.shape[:at], places, *x.shape[at:]))), self._aux)
+        leaves, structure = jax.tree.flatten(self._runs[0].aux)
+        return jax.tree.unflatten(structure, self._on_device.zeros(leaves, self._schedule.chunks * self._depth))
 
     def mean_aux(self, sums: list[Aux]) -> list[Aux]:
         """The whole batch's aux, with the layers first and in the model's order."""
@@ -166,40 +194,72 @@ class Layers:
 
         return jax.tree.map(mean, sums)
 
-    def _by_stage(self, x: jax.Array, spec: Spec) -> jax.Array:
+    def _by_stage(self, stack: Any, spec: Spec) -> Any:
         """A stack of layers as `[stages, places, ...]`, with zeros in the empty places."""
-        if not self._is_pipelined:
-            return x
-        x = self._mode.pin(jnp.pad(x, [(0, self._table.size - len(x))] + [(0, 0)] * (x.ndim - 1)), spec)
-        return self._mode.pin(x.reshape(self._schedule.stages, -1, *x.shape[1:]), (*self._stage_spec, (), *spec[1:]))
+
+        def by_stage(x: jax.Array) -> jax.Array:
+            x = self._pinned(jnp.pad(x, [(0, self._table.size - len(x))] + [(0, 0)] * (x.ndim - 1)), spec)
+            return self._pinned(x.reshape(self._schedule.stages, -1, *x.shape[1:]), (*self._stage_spec, (), *spec[1:]))
+
+        return jax.tree.map(by_stage, stack) if self._is_pipelined else stack
+
+    def _pinned(self, stack: Any, spec: Spec) -> Any:
+        """A weight's scales have only the first of its dimensions."""
+        return jax.tree.map(lambda x: self._mode.pin(x, spec[: x.ndim]), stack)
 
     # Inside the loops over layers.
 
     def _over_layers(
-        self, layer: Callable[..., Any], x: Stream, rest: Any, reverse: bool = False
+        self,
+        layer: Callable[..., Any],
+        places: range,
+        x: Stream,
+        rest: Any,
+        fetch: Callable[[Any], Any],
+        is_far: bool,
+        name: str = "forward",
     ) -> tuple[Stream, Any, Any]:
-        """The stream is pinned in both of its splits on each side of the loop, or either would spread past it."""
-        start, indices = (self._stream.pin_inside(self._stream.pin_between(x)), rest), jnp.arange(self._depth)
+        """Calls `layer(x, rest, index, fetch(index))` for each place. What is far is fetched during the layer before.
+
+        The stream is pinned in both of its splits on each side of the loop, or either would spread past it.
+        """
+        looks_ahead, low, high = is_far and len(places) > 1, min(places), max(places)
+
+        def turn(carry: tuple[Stream, Any, Any], index: jax.Array) -> tuple[Any, Any]:
+            x, rest, fetched = carry
+            x, rest, made = layer(x, rest, index, fetched if looks_ahead else fetch(index))
+            return (x, rest, fetch(jnp.clip(index + places.step, low, high)) if looks_ahead else None), made
+
+        body: Callable[..., Any] = turn
         if (pace := self._replicas.layout.pace) and not self._mode.eager:
-            layer = in_rounds(layer, pace, self._mode.mesh.shape)
-        with jax.named_scope(PASSES["backward" if reverse else "forward"]):
-            (x, rest), made = loop(layer, start, indices, eager=self._mode.eager, reverse=reverse)
+            body = in_rounds(turn, pace, self._mode.mesh.shape)
+        start = self._stream.pin_inside(self._stream.pin_between(x)), rest, fetch(places[0]) if looks_ahead else None
+        with jax.named_scope(PASSES[name]):
+            indices = jnp.arange(low, high + 1)
+            (x, rest, _), made = loop(body, start, indices, eager=self._mode.eager, reverse=places.step < 0)
         return self._stream.pin_between(self._stream.pin_inside(x)), rest, made
+
+    def _first_uses(self, index: Any) -> Weights:
+        """One layer of each weight that the forward pass moves, as it is stored but on the device."""
+        return {
+            path: jax.tree.map(lambda x: to_device(take(x, index)), self._weights[path]) for path in self._moved_once
+        }
 
     def _inputs(
         self, unit: Unit, index: jax.Array | int, gathered: Weights
     ) -> tuple[Weights, Any, jax.Array, jax.Array]:
         """Each stage's weights, batch and keys for the chunk's layer `index`, and whether that place has a layer.
 
-        `gathered` has those of the layer's weights whose ZeRO split was undone by layer.
+        `gathered` has those of the layer's weights that the forward pass moves.
         """
         keying, number = self._batches.keying, self._schedule.stacks_before
         stages = jnp.arange(self._schedule.stages) if self._is_pipelined else 0
         layer = (unit.chunk * self._schedule.stages + stages) * self._depth + index
-        slices = {path: self._take(x, unit.chunk * self._depth + index) for path, x in self._weights.items()}
+        held = {path: x for path, x in self._weights.items() if path not in gathered}
+        slices = jax.tree.map(lambda x: self._take(x, unit.chunk * self._depth + index), held)
 
         def data(microbatch: jax.Array, layer: jax.Array) -> tuple[Any, jax.Array]:
-            batch, keys = jax.tree.map(lambda x: _take(x, microbatch), self._batches[:2])
+            batch, keys = jax.tree.map(lambda x: take(x, microbatch), self._batches[:2])
             return batch, self._replicas.map(lambda layer, keys: keying.layer(keys, number, layer))(layer, keys)
 
         batch, keys = self._each_stage(data)(jnp.maximum(unit.microbatch, 0), layer)
@@ -213,10 +273,10 @@ class Layers:
         return self._each_stage(self._replicas.map(function))
 
     def _take(self, x: jax.Array, index: jax.Array) -> jax.Array:
-        return self._each_stage(_take)(x, index)
+        return self._each_stage(take)(x, index)
 
     def _put(self, x: jax.Array, value: jax.Array, index: jax.Array) -> jax.Array:
-        return self._each_stage(_put)(x, value, index)
+        return self._each_stage(put)(x, value, index)
 
     def _added(
         self, sums: jax.Array, x: jax.Array, at: jax.Array, is_busy: jax.Array, is_first: bool = False
@@ -231,13 +291,13 @@ class Layers:
             return result
         return jax.tree.map(partial(self._each_stage(jnp.where), filled), result, passed)
 
-    def _pin_ring(self, x: jax.Array) -> jax.Array:
-        """A residual's own dimensions keep whatever split the block gave them."""
-        if self._mode.eager:
-            return x
-        known = [axes or None for axes in (*self._stage_spec, (), *self._replicas.spec)]
-        spec = PartitionSpec(*known, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - len(known)))
-        return jax.lax.with_sharding_constraint(x, NamedSharding(self._mode.mesh, spec))
+
+def _slot(run: _Run, unit: Unit, index: jax.Array) -> jax.Array:
+    return unit.slot * len(run.places) + (index - run.places.start)
+
+
+def _side_loss_in(aux: list[Aux]) -> Any:
+    return next((loss for own in aux for loss in own.losses.values()), None)
 
 
 def _traced(function: Callable[..., Any], *shapes: Any) -> tuple[Callable[..., Any], Any]:
@@ -245,11 +305,3 @@ def _traced(function: Callable[..., Any], *shapes: Any) -> tuple[Callable[..., A
     program, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
     run, structure = jaxpr_as_fun(program), jax.tree.structure(results)
     return lambda *arguments: jax.tree.unflatten(structure, run(*jax.tree.leaves(arguments))), results
-
-
-def _take(x: jax.Array, index: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
-
-
-def _put(x: jax.Array, value: jax.Array, index: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(x, value, index, 0, allow_negative_indices=False)

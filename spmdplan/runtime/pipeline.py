@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from spmdplan.layout.remat_layers import remat_places
 from spmdplan.layout.schedule import Schedule
 from spmdplan.model.loss import Weighted
 from spmdplan.model.objective import Objective
@@ -20,8 +21,9 @@ from spmdplan.passes.loops import loop
 from spmdplan.runtime.cotangent import Cotangent
 from spmdplan.runtime.ends import Ends
 from spmdplan.runtime.gradients import GradientSums
-from spmdplan.runtime.layers import Layers, Ring
+from spmdplan.runtime.layers import Layers
 from spmdplan.runtime.replicas import Microbatches, Replicas
+from spmdplan.runtime.rings import Ring
 from spmdplan.runtime.stream import StreamLayout
 from spmdplan.runtime.ticks import Tick, ticks_of, with_events
 
@@ -31,7 +33,7 @@ class StackCarry(NamedTuple):
 
     incoming: Stream  # on each stage, the last result of the stage before
     outgoing_gradient: Stream  # each stage's last input gradient, on its way to the stage before
-    ring: Ring  # the residuals that wait for their backward pass
+    ring: list[Ring]  # the residuals that wait for their backward pass
     gradient_sums: Weights
     aux_sums: list[Aux]
 
@@ -72,9 +74,10 @@ class Pipeline:
         self._stream = StreamLayout(replicas, self._stream_shapes)
         count = max(len(objective.stacks), 1)  # with no stack, the exit still needs a table
         self._schedules = [Schedule.of(self._strategy, index, count) for index in range(count)]
+        following = remat_places(self._strategy, objective.stacks)
         self._stacks = [
-            Layers(stack, schedule, replicas, self._stream, held, batches)
-            for stack, schedule in zip(objective.stacks, self._schedules)
+            Layers(stack, schedule, replicas, self._stream, held, batches, places)
+            for stack, schedule, places in zip(objective.stacks, self._schedules, following)
         ]
         self._side_cotangent = None
         if any(layers.has_side_loss for layers in self._stacks):
@@ -100,7 +103,7 @@ class Pipeline:
         sums, idle = self._sums.zeros(), self._stream.zeros()
         waiting = self._stream.empty_queue(self._schedules[-1].waiting_slots)
         stacks = [
-            StackCarry(idle, idle, layers.empty_ring(), layers.by_stage(sums), layers.zero_aux())
+            StackCarry(idle, idle, layers.empty_rings(), layers.by_stage(sums), layers.zero_aux())
             for layers in self._stacks
         ]
         unstacked_sums = {path: x for path, x in sums.items() if path not in self._objective.stacked}
@@ -181,7 +184,7 @@ class Pipeline:
             )
             # One stage has now used all its residuals, so it carries none into the next tick.
             stacks[index] = stacks[index]._replace(
-                outgoing_gradient=dx, ring=ring if is_pipelined else layers.empty_ring(), gradient_sums=sums
+                outgoing_gradient=dx, ring=ring if is_pipelined else layers.empty_rings(), gradient_sums=sums
             )
 
         def through_entry(sums: Weights) -> Weights:

@@ -105,14 +105,13 @@ class Program:
 
     def _loss(self, stored: Weights, batch: Any) -> jax.Array:
         """The step's own loss, without side losses. Nothing reads the gradients, so the compiler drops their work."""
-        masters = self.state_layout.unpad_params(stored)
-        result = self._body.both_ways(masters, {}, batch, jax.random.key(0), jnp.float32(1))
+        result = self._body.both_ways(stored, {}, batch, jax.random.key(0), jnp.float32(1))
         return result.loss if result.exit_loss is None else result.exit_loss
 
     def _gradients(
         self, weights: Weights, carried: Weights, batch: Any, key: jax.Array
     ) -> tuple[jax.Array, Weights, SideResults]:
         """For `verify`: the step's own loss, gradients, aux and new state, taken and given as the user's arrays."""
-        masters = self.state_layout.in_step_order(self.objective.held(weights))
-        loss, gradients, side_results, _ = self._body.both_ways(masters, carried, batch, key, jnp.float32(1))
+        stored = self.state_layout.pad_params(self.state_layout.in_step_order(self.objective.held(weights)))
+        loss, gradients, side_results, _ = self._body.both_ways(stored, carried, batch, key, jnp.float32(1))
         return loss, self.objective.given(self.state_layout.in_model_order(gradients)), side_results

@@ -6,6 +6,7 @@ statistics, are whole on every device, and the loss itself changes them.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -44,45 +45,48 @@ class Step:
         self._replicas = Replicas(layout, mode)
 
     def run(self, state: State, batch: Any) -> tuple[State, Metrics]:
-        masters, moments = self._state_layout.unpad(state)
         key = _key_of_step(state)
 
         def pass_at(weights: Weights) -> Pass:
-            return self.both_ways(masters | weights, state.carried, batch, key, state.loss_scale)
+            stored = state.params | self._state_layout.pad_params(weights)
+            return self.both_ways(stored, state.carried, batch, key, state.loss_scale)
 
-        result = pass_at(masters)
+        result = pass_at({})
         norm = jnp.sqrt(sum(jnp.square(x).sum() for x in result.gradients.values()))
         metrics: Metrics = {"loss": result.loss, "grad_norm": norm}
         if result.exit_loss is not None:
             metrics["exit_loss"] = result.exit_loss
 
-        trained, new_moments = self._optimize(masters, moments, result, pass_at)
         aux, updated = result.side_results
         block_state = self._state_layout.in_step_order({path: updated[path] for path in self._objective.block_state})
         carried = state.carried | {path: updated[path] for path in self._objective.updated}
-        before, after = (masters, moments, state.carried), (masters | trained | block_state, new_moments, carried)
+        finite = jnp.isfinite(norm)
 
-        scale, steady_steps = state.loss_scale, state.steady_steps
-        if self._layout.loss_scaling:  # A step that overflows changes nothing but the scale.
-            finite = jnp.isfinite(norm)
-            after = jax.tree.map(lambda new, old: jnp.where(finite, new, old), after, before)
+        def unless_skipped(after: Any, before: Any) -> Any:
+            """Under loss scaling, a step that overflows changes nothing but the scale."""
+            return jax.tree.map(partial(jnp.where, finite), after, before) if self._layout.loss_scaling else after
+
+        def update(masters: Weights, moments: Any) -> tuple[Weights, Any]:
+            trained, new_moments = self._optimize(masters, moments, result, pass_at)
+            return unless_skipped((masters | trained | block_state, new_moments), (masters, moments))
+
+        params, moments = self._state_layout.updated(state, update)
+        carried, scale, steady_steps = unless_skipped(carried, state.carried), state.loss_scale, state.steady_steps
+        if self._layout.loss_scaling:
             metrics |= {"loss_scale": scale, "skipped": ~finite}
             scale, steady_steps = next_loss_scale(scale, steady_steps, finite)
 
         metrics = {name: self._mode.pin(x, ()) for name, x in metrics.items()}
         if jax.tree.leaves(aux):
             metrics["aux"] = aux
-        masters, moments, carried = after
-        params, moments = self._state_layout.pad(masters, moments)
         return State(params, moments, carried, state.step + 1, state.key, scale, steady_steps), metrics
 
     def evaluate(self, state: State, batch: Any) -> Metrics:
         """The loss and aux that `run` would give. Nothing reads the gradients, so the compiler drops their work."""
-        masters = self._state_layout.unpad_params(state.params)
-        loss, _, (aux, _), _ = self.both_ways(masters, state.carried, batch, _key_of_step(state), state.loss_scale)
+        loss, _, (aux, _), _ = self.both_ways(state.params, state.carried, batch, _key_of_step(state), state.loss_scale)
         return {"loss": self._mode.pin(loss, ())} | ({"aux": aux} if jax.tree.leaves(aux) else {})
 
-    def both_ways(self, masters: Weights, carried: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> Pass:
+    def both_ways(self, stored: Weights, carried: Weights, batch: Any, key: jax.Array, scale: jax.Array) -> Pass:
         """Moves the weights, cuts the batch, runs the ticks forward and backward, and adds up their results."""
         objective, layout, replicas = self._objective, self._layout, self._replicas
         objective.forget_traces()
@@ -94,10 +98,12 @@ class Step:
             parts=layout.strategy.microbatches * replicas.count,
         )
 
-        held = moved_for_step(masters, layout.routes, self._mode)
+        held = moved_for_step(stored, self._state_layout.shapes, layout.routes, self._mode)
         # Op by op, plain autodiff runs the layers where it can, so that a debugger sees their values.
         has_plain_blocks = objective.stacks and not layout.blocks_give_aux and not objective.block_state
-        is_plain = self._mode.eager and layout.strategy.pp == 1 and has_plain_blocks
+        is_plain = (
+            self._mode.eager and layout.strategy.pp == 1 and has_plain_blocks and not layout.strategy.offloads_state
+        )
         model = objective.as_one_part() if is_plain else objective
         totals = Pipeline(model, replicas, held, replicas.cut(model, batch, key, carried), cotangent).run(carried)
 
@@ -106,15 +112,15 @@ class Step:
         mean, gradients = cotangent.finish(loss, GradientSums(replicas).finish(totals.gradient_sums))
         exit_loss = None if loss is of_exit else cotangent.finish(of_exit, None)[0]
         trained = {path: gradients[path] for path in objective.trained}
-        return Pass(mean, trained, self._side_results(masters, totals), exit_loss)
+        return Pass(mean, trained, self._side_results(stored, totals), exit_loss)
 
-    def _side_results(self, masters: Weights, totals: Totals) -> SideResults:
+    def _side_results(self, stored: Weights, totals: Totals) -> SideResults:
         """The whole batch's aux, and the new state in the model's own shapes."""
         objective, exit_aux, updated = self._objective, totals.exit_aux, totals.updated
         if self._layout.exit_gives_aux:
             exit_aux = whole_batch_aux(exit_aux, objective.exit_aux_shapes(), self._layout)
         if objective.block_state:
-            stacks = self._state_layout.in_model_order({path: masters[path] for path in objective.stacked})
+            stacks = {path: self._state_layout.to_model(path, stored[path]) for path in objective.stacked}
             updated = updated | objective.new_block_state(stacks, totals.block_aux)
         block_aux = jax.tree.map(lambda x: self._mode.pin(x, ()), totals.block_aux)  # so that every host can read it
         return SideResults(all_aux(exit_aux, block_aux), updated)

@@ -19,7 +19,7 @@ class WrittenForm:
     """It converts one bundle at a time, so that neither direction needs much room beyond the state's own."""
 
     def __init__(self, objective: Objective, layout: Layout, mode: Sharded, state_layout: StateLayout) -> None:
-        self._mode, self._state_layout, self._layout = mode, state_layout, layout
+        self._mode, self._state_layout = mode, state_layout
         self._specs = {
             bundle: bundle.written_spec(layout.places[bundle.names[0]].stored, layout.strategy.sizes)
             for bundle in objective.bundles
@@ -33,7 +33,8 @@ class WrittenForm:
         self._jitted = cache(self._jit)
 
     def is_as_stored(self, bundle: Bundle) -> bool:
-        return bundle.is_plain and not self._state_layout.is_rearranged(bundle.names[0])
+        layout, name = self._state_layout, bundle.names[0]
+        return bundle.is_plain and not layout.is_rearranged(name) and not layout.is_offloaded(name)
 
     def from_stored(self, bundle: Bundle, stored: Weights) -> Weights:
         """By the user's paths, from the arrays by the bundle's names."""
@@ -60,7 +61,7 @@ class WrittenForm:
 
     def _jit(self, bundle: Bundle) -> tuple[Callable[[Weights], Weights], Callable[[Weights], Weights]]:
         written = {path: self.arrays[path].sharding for path in bundle.paths}
-        stored = {name: sharding(self._mode.mesh, self._layout.places[name].stored) for name in bundle.names}
+        stored = {name: self._state_layout.sharding_of(name) for name in bundle.names}
         return (
             jax.jit(partial(self.given, bundle), out_shardings=written),
             jax.jit(partial(self._stored, bundle), out_shardings=stored),

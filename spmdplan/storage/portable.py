@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spmdplan.errors import InputError
+from spmdplan.layout.host_memory import is_on_host, to_device, to_host
 from spmdplan.model.bundles import Bundle
 from spmdplan.model.tree import Weights, is_key
 from spmdplan.runtime.program import Program
@@ -113,7 +114,7 @@ def _entry(x: jax.Array, is_stacked: bool, is_copy: bool) -> Entry:
         x = jax.random.key_data(x)
     sums = checksums.on_devices(x, is_stacked)
     if is_copy and {device.platform for device in x.devices()} != {"cpu"}:  # so no device holds the state twice
-        x = jax.device_put(x, x.sharding.with_memory_kind("pinned_host")).block_until_ready()
+        x = to_host(x).block_until_ready()
     return Entry(x, is_stacked, sums)
 
 
@@ -127,6 +128,13 @@ def _array(source: Source, name: str, like: Any) -> jax.Array:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
 
 
+def is_finite(state: State) -> bool:
+    """Arrays in the host's memory come to the device one at a time."""
+    leaves = jax.tree.leaves((state.params, state.optimizer))
+    groups = [[x for x in leaves if not is_on_host(x)], *([x] for x in leaves if is_on_host(x))]
+    return all(map(_are_finite, groups))
+
+
 @jax.jit
-def is_finite(state: State) -> jax.Array:
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((state.params, state.optimizer))]).all()
+def _are_finite(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.array([jnp.isfinite(to_device(x)).all() for x in arrays]).all()

@@ -9,29 +9,39 @@ import numpy as np
 
 from spmdplan.config.load import Config
 from spmdplan.data.batches import positions_in_documents
+from spmdplan.errors import InputError
+from spmdplan.layout.cluster import Hardware
+from spmdplan.model.stages import Stages, parts_of
 from spmdplan.nn.language_model import add_z_loss
+from spmdplan.nn.linear import with_fp8_blocks
 from spmdplan.nn.lora import without_updates
 from spmdplan.report.plan_report import LoraDescription, ModelDescription
 from spmdplan.storage.lora_base import adapters_of
 from spmdplan.training.optimizer import optimizer_of
 
-DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
+DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16, "fp8": jnp.bfloat16}
 
 
-def precision_of(config: Config, platform: str) -> str:
-    if config.train.precision != "auto":
-        return config.train.precision
-    return "fp32" if platform == "cpu" else "bf16"
+def precision_of(config: Config, hardware: Hardware) -> str:
+    precision, is_cpu = config.train.precision, hardware.platform == "cpu"
+    if precision == "fp8" and not (hardware.has_fp8 or is_cpu):
+        raise InputError(
+            f'train.precision = "fp8" needs an NVIDIA GPU from Ada or Hopper on, and {hardware.name} has no fp8 '
+            'matmuls that spmdplan can use; use "bf16"'
+        )
+    return precision if precision != "auto" else "fp32" if is_cpu else "bf16"
 
 
 def objective_of(config: Config, precision: str) -> dict[str, Any]:
-    """The arguments of `Objective`."""
+    """The arguments of `Objective`. An fp8 config keeps its scales in any precision, and in "fp32" rounds nothing."""
     model, stages = config.model, config.model.build.stages_for(config.model.sizes)
     adapters, dtype = adapters_of(config), DTYPES[precision]
     if adapters:
         stages = without_updates(stages)
     if config.train.z_loss:
         stages = add_z_loss(stages, config.train.z_loss)
+    if config.train.precision == "fp8":
+        stages = with_fp8_blocks(parts_of(stages) if isinstance(stages, Stages) else stages)
 
     def init(key: jax.Array) -> Any:
         plain = model.build(model.sizes, key, dtype)

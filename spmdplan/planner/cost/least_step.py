@@ -23,14 +23,14 @@ _Probes = list[list[SegmentPrice]]  # without sequence parallelism and with it: 
 class LeastStep:
     """Each bound is tighter than the one before, and takes longer. None counts the traffic of weights or gradients."""
 
-    def __init__(self, pricer: Pricer, pins: Pins) -> None:
+    def __init__(self, pricer: Pricer, pins: Pins, may_offload: bool) -> None:
         graph, hardware = pricer.graph, pricer.cluster.hardware
         self._pricer, self._pins, self._batch = pricer, pins, graph.objective.rows
         self._depths = [stack.layers for stack in graph.objective.stacks]
         rate = pricer.peak_flops * max(hardware.matmul_efficiency, hardware.attention_efficiency)
-        self._work_seconds = pricer.model_flops / rate
+        self._work_seconds = pricer.model_flops / (rate * (max(1, hardware.fp8_speedup) if graph.scaled else 1))
         self._exit_seconds = pricer.segment(graph.exit, Strategy()).model_flops / rate
-        self._least_to_hold = sum(pricer.whole_state_bytes.values()) / pricer.room_bytes
+        self._least_to_hold = pricer.least_state_bytes(may_offload) / pricer.room_bytes
         self._probes, self._row_splits = cache(self._probe), cache(self._splits_of_rows)
 
     def fewest(self, seconds: float) -> float:
@@ -111,7 +111,7 @@ class LeastStep:
         return [
             [
                 pricer.segment(layer, Strategy.of(tp=tp, cp=cp, ep=ep, sequence_parallel=split), parts=1)
-                for layer in pricer.graph.layers(pins.remat or "none")
+                for layer in pricer.graph.layers(pins.remat if pins.remat and pins.remat_layers is None else "none")
             ]
             for split in ([False, True] if may_split else [False])
         ]

@@ -45,7 +45,9 @@ def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], str
     # A GPU gathers only along an array's outermost dimension.
     is_transposed = graph.chip.platform == "gpu" and stacked and held[2:] != compute[2:]
     specs, dtypes = (compute, held, stored), (tensor.dtype, compute_dtype)
-    return Placement(dimensions, tensor.shape, *specs, *dtypes, stacked, trained, is_transposed)
+    on_host = strategy.offloads_state and trained and bool(tensor.shape)
+    flags = stacked, trained, is_transposed, on_host, path in graph.scaled
+    return Placement(dimensions, tensor.shape, *specs, *dtypes, *flags)
 
 
 def _split(shape: Shape, indices: list[int], strategy: Strategy, spec: Spec, axes: Axes, may_pad: bool) -> Spec:

@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from spmdplan.graph.ops import Segment
-from spmdplan.graph.optimizer import matrix_work, optimizer_state
+from spmdplan.graph.optimizer import matrix_work, optimizer_state, works_in_slices
 from spmdplan.graph.trace import Graph
-from spmdplan.layout.axes import AXIS_NAMES, BATCH, MESH_AXES, MESH_ORDERS, ROW_AXES, SHARING_AXES, Axes
+from spmdplan.layout.axes import AXIS_NAMES, BATCH, HOST, MESH_AXES, MESH_ORDERS, ROW_AXES, SHARING_AXES, Axes
 from spmdplan.layout.cluster import Cluster
+from spmdplan.layout.remat_layers import remat_places, stage_layers
 from spmdplan.layout.route import routing_key
 from spmdplan.layout.rules import AxisSizes, Rules, wire_spec
 from spmdplan.layout.schedule import Schedule
@@ -28,9 +29,11 @@ from spmdplan.planner.cost.segments import Formula, SegmentPrice
 from spmdplan.planner.cost.state import StatePrice
 from spmdplan.planner.cost.timing import seconds_by_axis
 
-CAUSES = ("compute", "bubble", *AXIS_NAMES)
+CAUSES = ("compute", "bubble", *AXIS_NAMES, HOST)
 RESERVE = 0.04  # of the pool, for fragmentation and the runtime's own buffers
+HOST_RESERVE = 0.1  # of a host's memory, for the system, the data and the compiler
 _EXPERTS_COVER = 0.5
+_ON_THE_WAY = 2  # copies of what a layer fetches from the host: the one that it uses, and the next
 
 
 def covering(segment: Segment) -> float:
@@ -48,6 +51,8 @@ class Price:
     memory_bytes: dict[str, int]
     seconds: dict[str, float]
     mesh_order: Axes = MESH_AXES
+    host_bytes: int = 0
+    host_excess: int = 0  # by how much the host's memory is too small
 
     @property
     def step_seconds(self) -> float:
@@ -55,23 +60,32 @@ class Price:
 
     @property
     def fits(self) -> bool:
-        return self.memory_bytes["peak"] + self.memory_bytes["reserve"] <= self.memory_bytes["capacity"]
+        memory = self.memory_bytes
+        return memory["peak"] + memory["reserve"] <= memory["capacity"] and not self.host_excess
 
 
 @dataclass(frozen=True)
-class _Use:
-    """A segment in a step."""
+class Use:
+    """A segment in a step. A stack whose layers do not all follow `remat` has two."""
 
     segment: Segment
     price: SegmentPrice
     runs: int  # by each device, idle ticks and empty places included
     useful_runs: float
     kept_runs: int = 0  # how many runs' residuals a device holds at once
+    places: int = 1  # the turns of its loop over layers
+    on_host: bool = False  # whether those residuals wait in the host's memory
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """Of one run."""
+        return self.price.residual_bytes if self.on_host else 0
 
     @property
     def working_bytes(self) -> int:
         """Beyond the activations. A layer copies its residuals into the ring, and a lone exit holds them in place."""
-        return self.price.working_bytes - (0 if self.segment.is_layer else self.kept_runs * self.price.residual_bytes)
+        held = 0 if self.segment.is_layer else self.kept_runs * self.price.residual_bytes
+        return self.price.working_bytes - held + _ON_THE_WAY * self.offloaded_bytes
 
 
 class _StreamBytes(NamedTuple):
@@ -97,7 +111,8 @@ class Pricer:
         self.parts = BatchParts(graph, cluster.hardware.orders_collectives)
         self._optimizer = optimizer_state(graph.objective)
         self.matrices = MatrixPricer(matrix_work(graph.objective), cluster)
-        self._depths = [stack.layers for stack in graph.objective.stacks]
+        self._stacks = graph.objective.stacks
+        self._depths = [stack.layers for stack in self._stacks]
         self._flows: dict[Segment, Flow] = {}
         self._formulas: dict[tuple[object, ...], Formula] = {}
         self._run_seconds: dict[tuple[SegmentPrice, timing.Links], dict[str, float]] = {}
@@ -125,35 +140,59 @@ class Pricer:
 
     @cached_property
     def peak_flops(self) -> float:
-        """One device's, in the dtype of the model's matmuls."""
+        """One device's, in the dtype of the model's matmuls. As is usual, fp8's MFU counts against the 16-bit peak."""
         ops = [op for segment in self.graph.segments for op in segment.forward if op.kind == "matmul"]
-        return timing.peak_flops(self.cluster, min((op.inputs[0].itemsize for op in ops), default=4))
+        return timing.peak_flops(self.cluster, max(2, min((op.inputs[0].itemsize for op in ops), default=4)))
 
-    @cached_property
-    def whole_state_bytes(self) -> dict[str, int]:
-        """The parameters, their moments and their gradients, unsplit."""
-        return {kind: size for kind, size in self.state(Strategy()).memory_bytes.items() if kind != "weight_copies"}
+    def least_state_bytes(self, may_offload: bool) -> int:
+        """What all the devices together must hold, however the state is shared out."""
+        held = self.state(Strategy(offload="optimizer" if may_offload else "none")).memory_bytes
+        return sum(size for kind, size in held.items() if kind != "weight_copies")
 
     def price(self, strategy: Strategy) -> Price:
         """Under the order of the mesh in which it is fastest."""
-        uses, state = self._uses(strategy), self.state(strategy)
+        uses, state = self.uses(strategy), self.state(strategy)
         options = {links.order: self._seconds(strategy, uses, state, links) for links in self._mesh(strategy)[0]}
         order = min(options, key=lambda order: sum(options[order].values()))
-        needs = [use.working_bytes + max(0, state.gathered_bytes(use.segment) - use.price.freed_bytes) for use in uses]
-        needs = [need + state.second_gradient_bytes(use.segment) for need, use in zip(needs, uses)]
+        strategy = replace(strategy, stage_layers=stage_layers(strategy, self._stacks))
+        price = self.priced(strategy, options[order], self._memory(strategy, uses, state), order)
+        host_bytes = state.host_bytes + sum(use.kept_runs * use.offloaded_bytes for use in uses)
+        return replace(price, host_bytes=host_bytes, host_excess=self.host_excess(host_bytes, state.host_bytes))
+
+    def host_excess(self, host_bytes: float, state_bytes: float) -> int:
+        """While a checkpoint is written, the host holds a second copy of the state."""
+        capacity = self.cluster.host_capacity_bytes
+        return 0 if capacity is None else max(0, int(host_bytes + state_bytes - (1 - HOST_RESERVE) * capacity))
+
+    def peak_bytes(self, strategy: Strategy) -> int:
+        return sum(self._memory(strategy, self.uses(strategy), self.state(strategy)).values())
+
+    def _memory(self, strategy: Strategy, uses: list[Use], state: StatePrice) -> dict[str, int]:
+        """A device's, by kind."""
+        needs = [
+            use.working_bytes
+            + max(0, state.gathered_bytes(use.segment) - use.price.freed_bytes)
+            + state.second_gradient_bytes(use.segment)
+            + _ON_THE_WAY * state.first_use_bytes(use.segment)
+            for use in uses
+        ]
         activations = self._activation_bytes(strategy, uses)
         if strategy.is_one_pass and self.graph.entry:
             # The exit runs before there are any gradients, and the entry's backward pass after the activations.
             needs[-1] -= state.memory_bytes["gradients"]
             needs[0] -= min(activations, uses[0].working_bytes) + state.gathered_bytes(uses[0].segment)
-        if state.matrices.working_bytes:  # The optimizer runs once the activations and the weights' copies are gone.
-            needs.append(state.matrices.working_bytes - activations - state.memory_bytes["weight_copies"])
-        kinds = {"activations": activations, "working": max(needs)}
-        return self.priced(strategy, options[order], state.memory_bytes | kinds, order)
+        updating = state.matrices.working_bytes
+        if state.host_bytes:
+            updating += state.slice_bytes if self.works_in_slices else 2 * state.host_bytes
+        if updating:  # The optimizer runs once the activations and the weights' copies are gone.
+            needs.append(updating - activations - state.memory_bytes["weight_copies"])
+        return state.memory_bytes | {"activations": activations, "working": max(needs)}
 
-    def _seconds(
-        self, strategy: Strategy, uses: list[_Use], state: StatePrice, links: timing.Links
-    ) -> dict[str, float]:
+    @cached_property
+    def works_in_slices(self) -> bool:
+        return works_in_slices(self.graph.objective)
+
+    def _seconds(self, strategy: Strategy, uses: list[Use], state: StatePrice, links: timing.Links) -> dict[str, float]:
         seconds, hardware = self._stateless_seconds(strategy, uses, links), self.cluster.hardware
         for use in uses:
             handling = timing.memory_seconds(self.cluster, state.handling_bytes(use.segment))
@@ -161,20 +200,36 @@ class Pricer:
             seconds["bubble"] += handling * (use.runs - use.useful_runs)
             # Weights and gradients can move while other work runs. docs/planner.md says why activations do not here.
             moving = state.traffic_seconds(use.segment, use.price.gradients, links)
+            if strategy.offload != "none":
+                waited, may_hide = self._host_seconds(use, state.first_use_bytes(use.segment))
+                seconds[HOST] += use.runs * waited
+                moving = moving | {HOST: may_hide}
             cover = min(1.0, covering(use.segment) * (use.price.seconds + handling) / (sum(moving.values()) or 1))
             for axis, spent in moving.items():
                 hides = hardware.overlaps_network or axis not in links.crossing
                 seconds[axis] += use.runs * spent * (1 - hardware.overlap * cover if hides else 1)
         seconds["compute"] += timing.memory_seconds(self.cluster, state.update_bytes) + state.matrices.seconds
+        seconds[HOST] += timing.host_seconds(self.cluster, state.host_step_bytes)
         for axis, spent in state.traffic_seconds(None, (), links).items():
             seconds[axis] += spent
         return seconds
+
+    def _host_seconds(self, use: Use, weight_bytes: int) -> tuple[float, float]:
+        """Of one run's transfers to and from the host: those that are waited for, and those that may hide.
+
+        Each pass can hide only its own. A loop waits for its first fetch, and a loop of one layer makes no other.
+        """
+        kept, weights = (timing.host_seconds(self.cluster, size) for size in (use.offloaded_bytes, weight_bytes))
+        forward, backward = (kept + weights, kept) if use.places > 1 else (kept, 0)
+        price = use.price
+        may_hide = min(forward, price.forward_seconds) + min(backward, price.seconds - price.forward_seconds)
+        return (kept + weights) / use.places + forward + backward - may_hide, may_hide
 
     def stateless(self, strategy: Strategy) -> tuple[dict[str, float], float, int]:
         """What does not depend on how the state is shared out, on the best links: the seconds, those of them that the
         layers' weights can move beside, and the bytes.
         """
-        uses = self._uses(strategy)
+        uses = self.uses(strategy)
         surely = (use for use in uses if not strategy.is_one_pass or use.kept_runs)
         held = self._activation_bytes(strategy, uses) + max(use.working_bytes for use in surely)
         cover = sum([covering(use.segment) * use.price.seconds * use.runs for use in uses[1:-1]])
@@ -188,7 +243,7 @@ class Pricer:
 
     def collectives(self, strategy: Strategy) -> list[Collective]:
         """All that a step runs, with equal ones counted together."""
-        uses, state = self._uses(strategy), self.state(strategy)
+        uses, state = self.uses(strategy), self.state(strategy)
         found = [*self._wire_traffic(strategy), *state.step_traffic]
         for use in uses:
             each_run = *_activation_traffic(strategy, use.price), *state.traffic(use.segment, use.price.gradients)
@@ -199,7 +254,7 @@ class Pricer:
             counts[collective._replace(axes=axes, count=0)] += collective.count
         return [collective._replace(count=count) for collective, count in counts.items()]
 
-    def _stateless_seconds(self, strategy: Strategy, uses: list[_Use], links: timing.Links) -> dict[str, float]:
+    def _stateless_seconds(self, strategy: Strategy, uses: list[Use], links: timing.Links) -> dict[str, float]:
         seconds = dict.fromkeys(CAUSES, 0.0) | seconds_by_axis(links, self._wire_traffic(strategy))
         for use in uses:
             if (key := (use.price, links)) not in self._run_seconds:
@@ -210,25 +265,27 @@ class Pricer:
             seconds["bubble"] += use.price.seconds * (use.runs - use.useful_runs)
         return seconds
 
-    def _activation_bytes(self, strategy: Strategy, uses: list[_Use]) -> int:
+    def _activation_bytes(self, strategy: Strategy, uses: list[Use]) -> int:
         held = sum(math.prod(t.shape) * t.itemsize for t in self.graph.batch) // strategy.row_ways
-        held += sum(use.kept_runs * use.price.residual_bytes for use in uses)
+        held += sum(use.kept_runs * use.price.residual_bytes for use in uses if not use.on_host)
         # The exit's gradients wait their turn, and in a pipeline each stack has a stream on its way in each direction.
         streams = Schedule.of(strategy).waiting_slots + (2 * len(self._depths) if strategy.pp > 1 else 0)
         return held + streams * sum(leaf.between for leaf in self._stream_bytes(strategy))
 
-    def _uses(self, strategy: Strategy) -> list[_Use]:
-        """The entry if there is one, a layer of each stack, and the exit."""
+    def uses(self, strategy: Strategy) -> list[Use]:
+        """The entry if there is one, the layers of each stack, and the exit."""
         graph, count = self.graph, strategy.microbatches
         if graph.entry is None:
-            return [_Use(graph.exit, self.segment(graph.exit, strategy), count, count, kept_runs=1)]
-        entry, exit = (_Use(end, self.segment(end, strategy), count, count) for end in (graph.entry, graph.exit))
+            return [Use(graph.exit, self.segment(graph.exit, strategy), count, count, kept_runs=1)]
+        entry, exit = (Use(end, self.segment(end, strategy), count, count) for end in (graph.entry, graph.exit))
         uses = [entry]
-        for index, (layer, layers) in enumerate(zip(graph.layers(strategy.remat), self._depths)):
+        for index, (layers, following) in enumerate(zip(self._depths, remat_places(strategy, self._stacks))):
             schedule = Schedule.of(strategy, index, len(self._depths))
-            places = schedule.layers_per_chunk(layers)
-            runs, useful_runs = schedule.ticks_each_way * places, count * layers / strategy.pp
-            uses.append(_Use(layer, self.segment(layer, strategy), runs, useful_runs, schedule.ring_slots * places))
+            depth = schedule.layers_per_chunk(layers)
+            for places, remat, on_host in strategy.runs_of(following, depth):
+                layer, size = graph.layers(remat)[index], len(places)
+                runs = schedule.ticks_each_way * size, count * layers / strategy.pp * size / depth
+                uses.append(Use(layer, self.segment(layer, strategy), *runs, schedule.ring_slots * size, size, on_host))
         return [*uses, exit]
 
     def segment(self, segment: Segment, strategy: Strategy, parts: int | None = None) -> SegmentPrice:

@@ -6,8 +6,9 @@ from functools import cache
 
 import jax.numpy as jnp
 
+from spmdplan.layout.host_memory import slice_rows
 from spmdplan.layout.route import Move, Route, Sum, When
-from spmdplan.layout.rules import Spec, added_axes, local_shape, ways
+from spmdplan.layout.rules import Spec, added_axes, axes_of, local_shape, ways
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import Collective
 
@@ -29,7 +30,8 @@ class RoutePrice:
             spec: math.prod(local_shape(shape, spec, self._sizes)[first:])
             for spec in {place.compute, place.held, place.stored}
         }
-        self._layers = local_shape(shape, place.stored, self._sizes)[0] if place.stacked else 1
+        self._stored_shape = local_shape(shape, place.stored, self._sizes)
+        self._layers = self._stored_shape[0] if place.stacked else 1
         # A layer is fetched for its forward pass and again for its backward. All else runs both on one copy.
         self._fetches = 2 if place.stacked else 1
 
@@ -44,6 +46,18 @@ class RoutePrice:
         passes = 2 if strategy.is_one_pass else 3
         fetching = self._fetches * held * (itemsize_of(route.held_dtype) + compute_itemsize)
         self.handling_bytes = fetching + passes * summed * SUM_BYTES  # memory traffic for each use
+
+    @property
+    def first_use_bytes(self) -> int:
+        """What the forward pass of one layer brings from the host."""
+        route = self._route
+        return self.master_bytes // self._layers if route.place.on_host and route.move(When.FIRST_USE) else 0
+
+    @property
+    def slice_elements(self) -> int:
+        """Of the part of an offloaded weight that crosses to the device at once."""
+        shape = self._stored_shape
+        return slice_rows(shape) * math.prod(shape[1:])
 
     @property
     def fetched_bytes(self) -> int:
@@ -76,6 +90,14 @@ class RoutePrice:
                 else:
                     count, why = 1, f"gathers the updated {self._path} (ZeRO)"
                 yield Collective("all-gather", move.axes, move.dtype, size, count, why)
+
+    def scalings(self, when: When) -> Iterator[Collective]:
+        """The pieces of a layer agree on its largest entry."""
+        place = self._route.place
+        is_due = place.is_scaled and self._route.moves[0].when is when
+        if is_due and (axes := axes_of(place.stored[place.first_own_dimension :])):
+            size = SUM_BYTES * (self._layers if when is When.STEP else 1)
+            yield Collective("all-reduce", axes, "float32", size, 1, f"finds the scale of {self._path}")
 
     def sums(self, when: When) -> Iterator[Collective]:
         for own in self._route.sums:

@@ -20,6 +20,7 @@ from spmdplan.planner.cost.flow import SLICES
 @dataclass(frozen=True, eq=False)
 class SegmentPrice:
     seconds: float  # forward and backward, with no communication
+    forward_seconds: float
     model_flops: float  # of the forward pass
     residual_bytes: int
     working_bytes: int  # the most that is live at once, residuals included and weights not
@@ -77,7 +78,8 @@ class Formula:
         self._kernels = [(index, op) for index, op in heavy if op.kernel]
         matmuls = [(index, op) for index, op in heavy if not op.kernel]
         self._matmuls = np.array([index for index, _ in matmuls], int)
-        self._matmul_itemsizes = np.array([op.inputs[0].itemsize for _, op in matmuls])
+        self._matmul_itemsizes = [op.inputs[0].itemsize for _, op in matmuls]
+        self._runs_forward = np.array([0 if op in flow.in_backward else op.count for op in self._ops])
         self._forward_runs = np.array([0 if op in flow.in_backward else op.count for _, op in matmuls])
         self._sides = _Products(
             [(factor, ()), *((max(1, op.sizes[label]), derived.splits[op].get(label, ())) for label in labels)]
@@ -107,8 +109,11 @@ class Formula:
         sent = zip(derived.collectives, size_of[self._sent].tolist())
         collectives = [Collective(c.kind, c.axes, c.dtype, int(size), c.count, c.why) for (c, _), size in sent]
         sides, early = self._sides.on_device(sizes).reshape(-1, 4), 0.0
-        half, full = (timing.matmul_seconds(cluster, itemsize, *sides.T) for itemsize in (2, 4))
-        seconds[self._matmuls] = np.maximum(seconds[self._matmuls], np.where(self._matmul_itemsizes <= 2, half, full))
+        slowdowns = {own: timing.peak_flops(cluster, 2) / timing.peak_flops(cluster, own) for own in (1, 2, 4)}
+        arithmetic = timing.matmul_seconds(cluster, 2, *sides.T) * [
+            slowdowns[min(n, 4)] for n in self._matmul_itemsizes
+        ]
+        seconds[self._matmuls] = np.maximum(seconds[self._matmuls], arithmetic)
         model_flops = float(self._forward_runs @ (2 * sides.prod(1)))
         for index, op in self._kernels:
             assert op.kernel is not None
@@ -125,9 +130,10 @@ class Formula:
             model_flops += 0 if op in derived.flow.in_backward else op.count * work.model_flops
         terms = zip(derived.gradients, size_of[self._summed].tolist())
         gradients = [PartialGradient(*term[:4], int(size) // term.itemsize, term.count) for (term, _), size in terms]
-        total = float(self._runs @ (seconds + timing.launch_seconds(cluster)))
+        seconds += timing.launch_seconds(cluster)
+        total, forward = float(self._runs @ seconds), float(self._runs_forward @ seconds)
         working = int(held.max(initial=residual))
-        return SegmentPrice(total, model_flops, residual, working, int(early), collectives, gradients)
+        return SegmentPrice(total, forward, model_flops, residual, working, int(early), collectives, gradients)
 
 
 def _tiled_bytes(sizes: np.ndarray, last: np.ndarray, lanes: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import ROW_PARTS, Collective, PartialGradient
 from spmdplan.planner.cost.matrix_work import MatrixPricer
 from spmdplan.planner.cost.placement import place
-from spmdplan.planner.cost.route_price import SUM_BYTES, RoutePrice
+from spmdplan.planner.cost.route_price import SUM_BYTES, RoutePrice, itemsize_of
 from spmdplan.planner.cost.rules import RuleBook
 from spmdplan.planner.cost.timing import Links, seconds_by_axis
 
@@ -42,7 +42,12 @@ class StatePrice:
         self._expert_paths = graph.experts.paths
         self._gathered_alone = graph.experts.paths if graph.chip.platform == "gpu" else ()
         self._moment_bytes = optimizer.bytes_per_element
-        self.memory_bytes = self.bytes_of(self._prices)
+        self._offloaded = [path for path, route in self.routes.items() if route.place.on_host]
+        self.memory_bytes, self.host_bytes = self.bytes_of(self._prices), 0
+        self._far = self.bytes_of(self._offloaded)
+        for kind in ("parameters", "optimizer"):
+            self.memory_bytes[kind] -= self._far[kind]
+            self.host_bytes += self._far[kind]
         self.memory_bytes["parameters"] += graph.carried_bytes
         self.memory_bytes["optimizer"] += optimizer.other_bytes
 
@@ -59,7 +64,31 @@ class StatePrice:
     def update_bytes(self) -> int:
         """Memory traffic once a step: the state is read and written; the sums zeroed, measured and applied."""
         held = self.memory_bytes
-        return 2 * (held["parameters"] + held["optimizer"]) + 3 * held["gradients"] + held["weight_copies"]
+        state = held["parameters"] + held["optimizer"] + self.host_bytes
+        return 2 * state + 3 * held["gradients"] + held["weight_copies"]
+
+    @cached_property
+    def host_step_bytes(self) -> int:
+        """What crosses to or from the host once a step, and is waited for.
+
+        The masters come in to be cast. In the update, one array goes out while the next comes in, so that takes the
+        time of each once, and of one of them again.
+        """
+        masters = (self._prices[path] for path in self._offloaded)
+        fetched = sum(own.master_bytes for own in masters if not own.first_use_bytes)
+        return fetched + self.host_bytes + self._far["parameters"]
+
+    @cached_property
+    def slice_bytes(self) -> int:
+        """The most that an offloaded update holds: a slice as it comes in, as it is used, and as it goes out."""
+        sizes = {
+            path: itemsize_of(self.routes[path].place.dtype) + self._moment_bytes[path] for path in self._offloaded
+        }
+        return 3 * max((size * self._prices[path].slice_elements for path, size in sizes.items()), default=0)
+
+    def first_use_bytes(self, segment: Segment) -> int:
+        """What a run of the segment's forward pass brings from the host."""
+        return sum(self._prices[path].first_use_bytes for path in segment.weights) if self._offloaded else 0
 
     def handling_bytes(self, segment: Segment) -> int:
         """Memory traffic for each run of a segment: its weights are fetched, and its gradients added."""
@@ -84,6 +113,7 @@ class StatePrice:
             prices, user = self._prices, f"the {segment.name}"
             self._traffic[segment] = [
                 *(c for path in segment.weights for c in prices[path].gathers(When.USE, When.FIRST_USE, user=user)),
+                *(c for path in segment.weights for c in prices[path].scalings(When.FIRST_USE)),
                 *(c for term in gradients for c in self._sums_by_the_compiler(term, self._parts_of(segment))),
                 *(c for path in segment.gradients for c in prices[path].sums(When.USE)),
             ]
@@ -93,7 +123,7 @@ class StatePrice:
     def step_traffic(self) -> list[Collective]:
         """The collectives that run once a step."""
         found = [c for own in self._prices.values() for c in (*own.gathers(When.STEP), *own.sums(When.STEP))]
-        found += self.matrices.traffic
+        found += [c for own in self._prices.values() for c in own.scalings(When.STEP)] + self.matrices.traffic
         if axes := self._strategy.active():
             why = "sums the loss, its weight and the gradient's norm"
             found.append(Collective("all-reduce", axes, "float32", 3 * SUM_BYTES, 1, why))

@@ -18,13 +18,19 @@ def memory_seconds(cluster: Cluster, moved_bytes: float) -> float:
     return moved_bytes * cluster.sharing / (cluster.hardware.memory_gb_per_second * 1e9)
 
 
+def host_seconds(cluster: Cluster, moved_bytes: float) -> float:
+    """Between a device and its host's memory, either way."""
+    return moved_bytes * cluster.sharing / (cluster.hardware.host_gb_per_second * 1e9)
+
+
 def launch_seconds(cluster: Cluster) -> float:
     return cluster.hardware.launch_microseconds * 1e-6 * cluster.sharing
 
 
 def peak_flops(cluster: Cluster, itemsize: int) -> float:
     hardware = cluster.hardware
-    return (hardware.half_tflops if itemsize <= 2 else hardware.float32_tflops) * 1e12 / cluster.sharing
+    speedup = hardware.fp8_speedup if itemsize == 1 and hardware.has_fp8 else 1
+    return speedup * (hardware.half_tflops if itemsize <= 2 else hardware.float32_tflops) * 1e12 / cluster.sharing
 
 
 def matmul_seconds(cluster: Cluster, itemsize: int, count: Any, m: Any, n: Any, k: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from spmdplan.config.schema import Pins
 from spmdplan.layout.axes import BATCH, COPY_AXES, DATA_AXES, GATHER_AXES, ROW_AXES, Axes, axes_that_split
 from spmdplan.layout.layout import Layout
+from spmdplan.layout.remat_layers import layer_counts, stage_layers
 from spmdplan.layout.rules import axes_of, padded_shape, ways
 from spmdplan.layout.schedule import Schedule
 from spmdplan.ops.expert_kernels.room import SEAT_ROOM
@@ -26,6 +27,8 @@ def notes(pricer: Pricer, layout: Layout, pins: Pins) -> list[str]:
         *_left_whole_by_rules(pricer, layout),
         *_left_whole_in_storage(layout),
         *_idle_pins(pricer, layout, pins),
+        *_savings(pricer, layout, pins),
+        *_fp8(pricer),
         *_limits(pricer, layout),
         *_experts(pricer),
         *scores_notes(pricer, layout),
@@ -121,6 +124,34 @@ def _idle_pins(pricer: Pricer, layout: Layout, pins: Pins) -> Iterator[str]:
     for axis in strategy.active(_RULE_AXES):
         if not any(axis in axes for _, axes in layout.rules.pairs):
             yield f"{axis} = {strategy.sizes[axis]} splits nothing, so its devices repeat each other's work"
+
+
+def _savings(pricer: Pricer, layout: Layout, pins: Pins) -> Iterator[str]:
+    strategy, stacks = layout.strategy, pricer.graph.objective.stacks
+    count, whole = pins.remat_layers, stage_layers(strategy, stacks)
+    if count is not None and count != whole:
+        if strategy.remat == "none" and not strategy.offloads_activations:
+            yield f"remat_layers = {count} has no effect, since remat is none"
+        elif count > whole:
+            yield f"remat_layers = {count} is more than the {whole} layers of a stage, so all of them follow remat"
+        elif count and count not in (counts := layer_counts(strategy, stacks)):
+            yield (
+                f"remat_layers = {count} is rounded up to {next(own for own in counts if own > count)}: every chunk of "
+                "a stage treats as many layers alike, and a pattern of layers is never cut"
+            )
+    if strategy.offload != "none" and pricer.cluster.hardware.platform == "cpu":
+        yield "offload frees nothing on a CPU, whose devices have no memory but the host's"
+    if strategy.offloads_state and not pricer.works_in_slices:
+        yield "the optimizer reads whole weights or moments, as a norm of one does, so offloading them saves little"
+
+
+def _fp8(pricer: Pricer) -> Iterator[str]:
+    if not pricer.graph.scaled:
+        return
+    if pricer.cluster.hardware.platform == "cpu":
+        yield "a CPU has no fp8 arithmetic: it rounds as a GPU would, and is slower than in any other precision"
+    if pricer.graph.experts.counts:
+        yield "the routed experts' matmuls stay in bf16; fp8 is for attention and the other feed-forward layers"
 
 
 def _product(pricer: Pricer, axes: Axes) -> str:

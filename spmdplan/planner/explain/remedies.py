@@ -2,15 +2,19 @@
 
 import bisect
 import contextlib
+import math
+from typing import get_args
 
 from spmdplan.config.schema import Pins
 from spmdplan.errors import InputError
 from spmdplan.layout.axes import BATCH, LENGTH
 from spmdplan.layout.cluster import GIB
 from spmdplan.layout.rules import ceil_div, divisors
-from spmdplan.planner.cost.pricing import Price, Pricer
+from spmdplan.layout.strategy import Offload
+from spmdplan.planner.cost.pricing import HOST_RESERVE, Price, Pricer
 from spmdplan.planner.search.limits import NO_LIMITS, Limits
 from spmdplan.planner.search.ranking import Search
+from spmdplan.planner.search.savings import is_pinned_whole, may_offload, may_offload_state
 from spmdplan.planner.search.space import LeanSpace, may_redraw
 
 _MOST_DOUBLINGS = 10
@@ -21,10 +25,15 @@ _SHORTEST = 128  # a shorter row is no remedy that anyone would take
 def remedies(pricer: Pricer, pins: Pins, nearest: Price, limits: Limits = NO_LIMITS) -> list[str]:
     """Each is checked by finding a strategy that fits under it."""
     cluster, memory = pricer.cluster, nearest.memory_bytes
-    pinned = [key for key, value in pins if value is not None and key != "rules"]
+    pinned, offloading = [key for key, value in pins if value is not None and key != "rules"], []
+    if not pins.offload and may_offload(cluster, limits) and is_pinned_whole(pins, cluster.devices):
+        options = (pins.model_copy(update={"offload": offload}) for offload in get_args(Offload)[1:])
+        offloading = [f'set parallel.offload = "{own.offload}"' for own in options if _fits(pricer, own, limits)][:1]
+        pins = pins.model_copy(update={"offload": "none"})
     found = [f"free parallel.{key}" for key in pinned if _fits(pricer, _freed(pins, [key]), limits)]
     if not found and len(pinned) > 1 and _fits(pricer, _freed(pins, pinned), limits):
         found.append("free the pins in [parallel]")
+    found += offloading
     if obstacle := _obstacle_to_microbatches(pricer, pins, limits):
         count, reason = obstacle
         found.insert(0, f"pin parallel.microbatches = {count}, which may change the result ({reason})")
@@ -34,11 +43,16 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price, limits: Limits = NO_LIM
         held = list(pins.sizes)
         freed = f", with {', '.join(held)} free" if held else ""
         # With the state split perfectly and nothing else in memory, it would take this many.
-        least = sum(pricer.whole_state_bytes.values()) / memory["capacity"]
+        least = pricer.least_state_bytes(may_offload_state(cluster, pins, limits)) / memory["capacity"]
         if devices := _least_devices(pricer, _freed(pins, held), limits, least):
             found.append(f"use cluster.devices = {devices}{freed}")
     if length := _shorter_length(pricer, pins, limits):
         found.append(f"use data.seq_len = {length}")
+    if nearest.host_excess:
+        host = ((cluster.host_capacity_bytes or 0) + nearest.host_excess / (1 - HOST_RESERVE)) / GIB
+        found.append(f"use hosts with cluster.host_memory_gib = {math.ceil(host)} for each device")
+        if memory["peak"] <= pricer.room_bytes:
+            return found
     usable = pricer.room_bytes / memory["capacity"] * cluster.hardware.pool_fraction
     needed = (memory["peak"] + limits.headroom_bytes(nearest)) / usable
     return [*found, f"use devices with {needed * 1.005 / GIB:.3g} GiB of memory".replace("e+0", "e")]
@@ -79,7 +93,8 @@ def _least_devices(pricer: Pricer, pins: Pins, limits: Limits, least: float) -> 
 def _shorter_length(pricer: Pricer, pins: Pins, limits: Limits) -> int | None:
     """The longest half, quarter and so on of the rows that fits. Each is traced, so it is found by bisection."""
     graph, cluster = pricer.graph, pricer.cluster
-    if sum(pricer.whole_state_bytes.values()) > cluster.devices * pricer.room_bytes or not graph.lengths:
+    least = pricer.least_state_bytes(may_offload_state(cluster, pins, limits))
+    if least > cluster.devices * pricer.room_bytes or not graph.lengths:
         return None
     lengths = [length for n in range(1, _MOST_DOUBLINGS) if (length := graph.lengths[0] >> n) >= _SHORTEST]
 
@@ -98,7 +113,7 @@ def _freed(pins: Pins, keys: list[str]) -> Pins:
 def _fits(pricer: Pricer, pins: Pins, limits: Limits) -> bool:
     with contextlib.suppress(InputError):
         while True:
-            space = LeanSpace(pricer.graph, pricer.cluster.devices, pins, may_redraw(pricer.graph, pins), limits)
+            space = LeanSpace(pricer.graph, pricer.cluster, pins, may_redraw(pricer.graph, pins), limits)
             price = Search(pricer, space).any_that_fits()
             if not price or pricer.parts.try_cut(price.strategy, space.cuts):
                 return bool(price)

@@ -10,7 +10,6 @@ from spmdplan.graph.ops import Op, Segment, Tensor
 from spmdplan.layout.axes import BATCH
 from spmdplan.layout.layout import Layout
 from spmdplan.layout.rules import ceil_div, local_shape
-from spmdplan.layout.schedule import Schedule
 from spmdplan.ops.stock_attention import STOCK_PLAIN
 from spmdplan.planner.cost.collectives import Piece
 from spmdplan.planner.cost.flow import Flow
@@ -47,21 +46,19 @@ def scores_notes(pricer: Pricer, layout: Layout) -> Iterator[str]:
 
 def _held_bytes(pricer: Pricer, layout: Layout) -> tuple[int, tuple[int, int]]:
     """What the layers keep and the most that any segment works on, with the lengths of the largest scores."""
-    graph, strategy = pricer.graph, layout.strategy
-    layers, kept_runs = graph.layers(strategy.remat), {}
-    for index, (layer, stack) in enumerate(zip(layers, graph.objective.stacks)):
-        schedule = Schedule.of(strategy, index, len(layers))
-        kept_runs[layer] = schedule.ring_slots * schedule.layers_per_chunk(stack.layers)
+    strategy = layout.strategy
+    uses = pricer.uses(strategy)
 
     def bytes_of(tensor: Tensor) -> int:
         whole = Piece(tensor.shape, layout.rules.spec(tensor.names), tensor.itemsize).bytes(strategy.sizes)
         return ceil_div(whole, strategy.microbatches if BATCH in tensor.names else 1)
 
     kept, working, lengths = 0, 0, [(0, 0)]
-    for segment in filter(None, (graph.entry, *layers, graph.exit)):
+    for use in uses:
+        segment, kept_runs = use.segment, use.kept_runs if use.segment.is_layer and not use.on_host else 0
         if found := list(_scores_in(segment)):
-            residual, most = _live_bytes(Flow(segment, graph.compute_dtypes), found, bytes_of)
-            kept, working = kept + residual * kept_runs.get(segment, 0), max(working, most)
+            residual, most = _live_bytes(Flow(segment, pricer.graph.compute_dtypes), found, bytes_of)
+            kept, working = kept + residual * kept_runs, max(working, most)
             lengths += [(own.queries, own.keys) for own in found]
         for op in segment.ops:
             if op.kernel and op.kernel.attention and op.kernel.attention.kernel == STOCK_PLAIN:

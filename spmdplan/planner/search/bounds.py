@@ -3,61 +3,45 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from spmdplan.layout.axes import BATCH, COMPUTE_AXES, COPY_AXES, EXPERT_AXES, ROW_AXES, SHARING_AXES, Axes
 from spmdplan.layout.rules import ways
 from spmdplan.layout.schedule import Schedule
-from spmdplan.layout.strategy import Strategy
+from spmdplan.layout.strategy import Remat, Strategy
 from spmdplan.planner.cost.collectives import ROW_PARTS
 from spmdplan.planner.cost.placement import is_tiny
 from spmdplan.planner.cost.pricing import Price, Pricer, covering
 from spmdplan.planner.cost.route_price import SUM_BYTES, itemsize_of
-from spmdplan.planner.cost.timing import Links, memory_seconds, seconds_by_axis
-from spmdplan.planner.search.space import Sharing, Space
+from spmdplan.planner.cost.segments import SegmentPrice
+from spmdplan.planner.cost.timing import Links, host_seconds, memory_seconds, seconds_by_axis
+from spmdplan.planner.search.floors import Floor, StackFloor, StateFloor, Together
+from spmdplan.planner.search.savings import Saving
+from spmdplan.planner.search.space import Space
 from spmdplan.planner.search.unit_route import Traffic, unit_cost
 
 _SLACK = 1 - 1e-9  # so that rounding cannot lift a bound above the price that it bounds
 
 
-class Floor(NamedTuple):
-    """A bound on all but the cost of the state."""
-
-    seconds: dict[str, float]
-    cover_seconds: float  # those of them that the layers' weights can move beside
-    other_bytes: int
-    element_runs: float  # the elements of a layer's weights on a device, times the runs of that layer, over all stacks
-    expert_runs: float  # the same for the experts' weights, which take another route and are not among those
-
-
-class _StateFloor(NamedTuple):
-    """A bound on the cost of the state under one sharing, as if every parameter split evenly."""
-
-    sharing: Sharing
-    state_bytes: int
-    step_seconds: float
-    run_seconds: float = 0  # of traffic, for each of `Floor.element_runs`
-    handling_seconds: float = 0  # of casts and gradient sums, for each of those too
-    expert_run_seconds: float = 0  # for each of `Floor.expert_runs`
-    expert_handling_seconds: float = 0
-
-
 class _Probe(NamedTuple):
-    """One layer on the whole batch at once. No smaller part of the batch costs less for each row."""
+    """One layer on a part of the batch. No smaller part costs less for each row."""
 
     seconds: dict[str, float]
     cover_seconds: float
-    residual_bytes: int
+    price: SegmentPrice
 
 
 class _Weights(NamedTuple):
     """Weights that take one kind of route, unsplit."""
 
     stored_bytes: int  # with their moments
+    offloaded_bytes: int  # the part of those that may wait on the host
     gradient_bytes: int
     copied_elements: int
+    dtype: str  # none of them is gathered in fewer bytes
     axes: Axes  # along which each device has its own
 
 
@@ -74,28 +58,54 @@ class Bounds:
         self._depths = [stack.layers for stack in pricer.graph.objective.stacks]
         self._probes: dict[tuple[object, ...], list[_Probe]] = {}
         self._least: dict[tuple[int, int], dict[int, _Least]] = {}
-        self._sharings: dict[tuple[object, ...], list[_StateFloor]] = {}
+        self._sharings: dict[tuple[object, ...], list[StateFloor]] = {}
+        first = space.savings[0]
+        self._remat: Remat = first.remat if first.layers is None else "none"  # no layer is faster under another
 
     def for_shape(self, strategy: Strategy) -> Floor:
-        """Knows how the model is split and the remat policy. It bounds all larger microbatch counts too."""
+        """Knows how the model is split. It bounds all larger microbatch counts too."""
         by_count = self._least_of(strategy)
         runs_each = [min(own.runs[at] / count for count, own in by_count.items()) for at in range(len(self._depths))]
         element_runs = self._element_runs(strategy, by_count[strategy.microbatches].runs)
-        return Floor(*self._scaled(strategy, runs_each), 0, *element_runs)
+        stacks = partial(self._stacks, strategy, runs_each, [0] * len(runs_each), 1)
+        return Floor(*self._scaled(strategy, runs_each), 0, *element_runs, stacks)
 
     def for_microbatches(self, strategy: Strategy) -> Floor:
         """Knows the microbatch count too."""
         count = strategy.microbatches
         runs, ring_places = self._least_of(strategy)[count]
-        held = sum(probe.residual_bytes * places for probe, places in zip(self._probe(strategy), ring_places))
-        seconds = self._scaled(strategy, [own / count for own in runs])
-        return Floor(*seconds, held // (strategy.row_ways * count), *self._element_runs(strategy, runs))
+        probes, runs_each = self._probe(strategy, self._remat), [own / count for own in runs]
+        held = sum(probe.price.residual_bytes * places for probe, places in zip(probes, ring_places))
+        stacks = partial(self._stacks, strategy, runs_each, ring_places, 1)
+        held //= strategy.row_ways * count
+        return Floor(*self._scaled(strategy, runs_each), held, *self._element_runs(strategy, runs), stacks)
 
     def for_schedule(self, strategy: Strategy) -> Floor:
-        """Knows all but how the state is shared out."""
-        schedule = Schedule.of(strategy)
-        runs = [schedule.ticks_each_way * schedule.layers_per_chunk(layers) for layers in self._depths]
-        return Floor(*self._pricer.stateless(strategy), *self._element_runs(strategy, runs))
+        """Knows all but how the state is shared out, and what is done to save memory."""
+        count, runs, ring_places = strategy.microbatches, [], []
+        for index, layers in enumerate(self._depths):
+            schedule = Schedule.of(strategy, index, len(self._depths))
+            runs.append(schedule.ticks_each_way * schedule.layers_per_chunk(layers))
+            ring_places.append(schedule.ring_slots * schedule.layers_per_chunk(layers))
+        stacks = partial(self._stacks, strategy, [own / count for own in runs], ring_places, strategy.row_ways * count)
+        stateless = self._pricer.stateless(replace(strategy, remat=self._remat))
+        return Floor(*stateless, *self._element_runs(strategy, runs), stacks)
+
+    def _stacks(
+        self, strategy: Strategy, runs_each: Sequence[float], ring_places: Sequence[int], parts: int, remat: Remat
+    ) -> list[StackFloor]:
+        """From probes on one of that many parts of the batch. Only the true part tells the working memory."""
+        floors, rows, true_parts = [], strategy.row_ways, strategy.row_ways * strategy.microbatches
+        each = self._probe(strategy, remat, parts), runs_each, ring_places, self._graph.objective.stacks
+        for (seconds, cover, price), runs, places, stack in zip(*each):
+            offload = host_seconds(self._pricer.cluster, price.residual_bytes)
+            once = sum(seconds.values()), cover, price.forward_seconds, price.seconds - price.forward_seconds, offload
+            spent, cover, forward, backward, offload = [own * runs * parts / rows for own in once]
+            kept = price.residual_bytes * places * parts / true_parts
+            working = price.working_bytes if parts == true_parts else 0
+            share = 1 / (runs * stack.blocks) if stack.blocks else 0
+            floors.append(StackFloor(spent, cover, forward, backward, offload, kept, working, share))
+        return floors
 
     def _element_runs(self, strategy: Strategy, runs: Sequence[int]) -> tuple[int, int]:
         dense = experts = 0
@@ -108,7 +118,7 @@ class Bounds:
         """The seconds and the cover, if for each microbatch a device runs a layer of each stack this often."""
         spent: dict[str, float] = defaultdict(float)
         useful, cover, rows = 0.0, 0.0, strategy.row_ways
-        for probe, runs, layers in zip(self._probe(strategy), runs_each, self._depths):
+        for probe, runs, layers in zip(self._probe(strategy, self._remat), runs_each, self._depths):
             useful += probe.seconds["compute"] * layers / strategy.pp / rows
             cover += probe.cover_seconds * runs / rows
             for cause, once in probe.seconds.items():
@@ -151,43 +161,51 @@ class Bounds:
         return self._price(strategy, floor, 0, 0)
 
     def best_price(self, strategy: Strategy, floor: Floor) -> Price:
-        """The floor, with the state shared out in the fastest way that may fit, or else in the smallest."""
-        sharings, room = self._sharings_of(strategy), self._pricer.room_bytes - floor.other_bytes
-        seconds = min(self._exposed(floor, [sharing for sharing in sharings if sharing.state_bytes <= room]), default=0)
-        return self._price(strategy, floor, seconds, min([sharing.state_bytes for sharing in sharings]))
+        """The floor, with the sharing and the saving that are fastest and may fit, or else with the smallest."""
+        return self._best(strategy, floor, self._sharings_of(strategy), self._space.savings)
 
-    def prices(self, strategy: Strategy, floor: Floor) -> Iterator[tuple[Sharing, Price]]:
-        """The floor under each way to share out the state."""
-        sharings = self._sharings_of(strategy)
-        for sharing, seconds in zip(sharings, self._exposed(floor, sharings)):
-            yield sharing.sharing, self._price(strategy, floor, seconds, sharing.state_bytes)
+    def prices(self, strategy: Strategy, floor: Floor) -> Iterator[tuple[StateFloor, Price]]:
+        """The floor under each way to share out the state, as if it fitted with no saving."""
+        together = self._together(strategy, floor)
+        for state in self._sharings_of(strategy):
+            yield state, self._price(strategy, floor, together.plain_seconds(state), -floor.other_bytes)
 
-    def _exposed(self, floor: Floor, sharings: Sequence[_StateFloor]) -> list[float]:
-        # More compute would hide more, but never as much as it adds, so the sum is a bound all the same.
-        runs, expert_runs, overlap = floor.element_runs, floor.expert_runs, self._pricer.cluster.hardware.overlap
-        cover, exposed = floor.cover_seconds, []
-        for _, _, step, run, handling, expert_run, expert_handling in sharings:
-            sent, handled = run * runs + expert_run * expert_runs, handling * runs + expert_handling * expert_runs
-            exposed.append(step + sent + handled - overlap * min(sent, cover + handled))
-        return exposed
+    def saving_price(self, strategy: Strategy, floor: Floor, state: StateFloor, savings: Sequence[Saving]) -> Price:
+        """The floor under one sharing, and the best of these savings."""
+        return self._best(strategy, floor, [state], savings)
+
+    def _best(self, strategy: Strategy, floor: Floor, states: Sequence[StateFloor], savings: Sequence[Saving]) -> Price:
+        together = self._together(strategy, floor)
+        if (seconds := together.least_seconds(states, savings)) < math.inf:
+            least = min([min(own.state_bytes, own.offloaded_bytes) for own in states])
+            return self._price(strategy, floor, seconds, int(least) - floor.other_bytes)
+        return self._price(strategy, floor, 0, together.least_bytes(states, savings) - floor.other_bytes)
+
+    def _together(self, strategy: Strategy, floor: Floor) -> Together:
+        pricer = self._pricer
+        return Together(floor, self._remat, pricer.cluster.hardware.overlap, pricer.room_bytes, self._layers)
+
+    @cached_property
+    def _layers(self) -> int:
+        return sum(stack.layers * stack.blocks for stack in self._graph.objective.stacks)
 
     def _price(self, strategy: Strategy, floor: Floor, state_seconds: float, state_bytes: int) -> Price:
         seconds = {cause: spent * _SLACK for cause, spent in floor.seconds.items()}
         seconds[ROW_AXES[0]] = seconds.get(ROW_AXES[0], 0) + state_seconds * _SLACK
         return self._pricer.priced(strategy, seconds, {"floor": floor.other_bytes + state_bytes})
 
-    def _probe(self, strategy: Strategy) -> list[_Probe]:
+    def _probe(self, strategy: Strategy, remat: Remat, parts: int = 1) -> list[_Probe]:
         """Of each stack."""
         sizes = (size for axis, size in strategy.sizes.items() if axis not in (*SHARING_AXES, "pp"))
-        key = *sizes, strategy.sequence_parallel, strategy.remat
+        key = *sizes, strategy.sequence_parallel, remat, parts
         if key not in self._probes:
             links = self._pricer.best_links(strategy)
             self._probes[key] = []
-            for layer in self._graph.layers(strategy.remat):
-                price = self._pricer.segment(layer, strategy, parts=1)
+            for layer in self._graph.layers(remat):
+                price = self._pricer.segment(layer, strategy, parts)
                 own = [collective for collective in price.collectives if ROW_PARTS not in collective.axes]
                 seconds = seconds_by_axis(links, own) | {"compute": price.seconds}
-                self._probes[key].append(_Probe(seconds, covering(layer) * price.seconds, price.residual_bytes))
+                self._probes[key].append(_Probe(seconds, covering(layer) * price.seconds, price))
         return self._probes[key]
 
     @cached_property
@@ -207,7 +225,7 @@ class Bounds:
             dtypes += [term.dtype for term in terms]
         return elements, min(dtypes, key=itemsize_of)
 
-    def _sharings_of(self, shape: Strategy) -> list[_StateFloor]:
+    def _sharings_of(self, shape: Strategy) -> list[StateFloor]:
         key = shape.model_sizes, shape.is_one_pass
         if key not in self._sharings:
             self._sharings[key] = list(self._state_floors(shape))
@@ -216,19 +234,24 @@ class Bounds:
     @cached_property
     def _weights(self) -> list[_Weights]:
         """Those outside the experts, and then those in any."""
-        graph, whole = self._graph, self._pricer.whole_state_bytes
-        experts = self._pricer.state(Strategy()).bytes_of(graph.experts.paths)
-        others = {kind: size - experts[kind] for kind, size in whole.items()}
+        graph, state = self._graph, self._pricer.state(Strategy())
         # A weight that ZeRO cannot split has no copy. It takes more than one that has, unless its master is narrow.
         are_wide = all(graph.parameters[path].itemsize >= SUM_BYTES for path in graph.objective.trained)
 
-        def weights(own: dict[str, int], axes: Axes) -> _Weights:
+        def weights(paths: Set[str], axes: Axes) -> _Weights:
+            own = state.bytes_of(paths)
+            far = state.bytes_of(
+                [path for path in graph.objective.trained if path in paths and graph.parameters[path].shape]
+            )
             copied = own["gradients"] // SUM_BYTES if are_wide else 0
-            return _Weights(own["parameters"] + own["optimizer"], own["gradients"], copied, axes)
+            dtype = min(["bfloat16", *(graph.compute_dtypes[path][0] for path in paths)], key=itemsize_of)
+            stored, offloaded = (held["parameters"] + held["optimizer"] for held in (own, far))
+            return _Weights(stored, offloaded, own["gradients"], copied, dtype, axes)
 
-        return [weights(others, ()), weights(experts, EXPERT_AXES)] if graph.experts.paths else [weights(others, ())]
+        others = weights(graph.parameters.keys() - graph.experts.paths, ())
+        return [others, weights(graph.experts.paths, EXPERT_AXES)] if graph.experts.paths else [others]
 
-    def _state_floors(self, shape: Strategy) -> Iterator[_StateFloor]:
+    def _state_floors(self, shape: Strategy) -> Iterator[StateFloor]:
         pricer, (elements, dtype) = self._pricer, self._layer_gradients
         on_a_stage = [runs / shape.pp for runs in self._element_runs(shape, self._depths)]
         # They serve every count of microbatches, and where their cut has a limit, some counts have no replicas of rows.
@@ -246,16 +269,19 @@ class Bounds:
             if may_lack_replicas and any(axis in COPY_AXES for axis in mesh.active(ROW_AXES)):
                 replicas = ()
             for sharing in sharings:
-                held, each_step, each_use = 0.0, matrix_seconds, list[float]()
-                for (stored, gradients, copied, axes), count, split in zip(self._weights, on_a_stage, splits):
-                    unit = unit_cost(mesh, sharing.zero, replicas, dtype, axes)
-                    held += (
-                        stored / unit.stored_ways + gradients / unit.gradient_ways + copied * unit.copy_bytes
-                    ) / split
+                held, far, copies, each_step, each_use = 0.0, 0.0, 0.0, matrix_seconds, list[float]()
+                for own, count, split in zip(self._weights, on_a_stage, splits):
+                    unit = unit_cost(mesh, sharing.zero, replicas, (own.dtype, dtype), own.axes)
+                    stored, copied = unit.stored_ways * split, own.copied_elements * unit.copy_bytes / split
+                    held += own.stored_bytes / stored + own.gradient_bytes / (unit.gradient_ways * split) + copied
+                    far += own.offloaded_bytes / stored
+                    copies += 0 if copied else own.copied_elements * itemsize_of(own.dtype) / stored
                     if has_traffic:
                         each_use += _gather_seconds(links, unit.each_use), byte_seconds * unit.handling_bytes
                         each_step += count * _gather_seconds(links, unit.each_step)
-                yield _StateFloor(sharing, int(held * _SLACK), each_step, *each_use)
+                offloaded = math.inf if pricer.host_excess(far, far) else (held - far + copies) * _SLACK
+                offload_seconds = host_seconds(pricer.cluster, far)
+                yield StateFloor(sharing, int(held * _SLACK), offloaded, offload_seconds, each_step, *each_use)
 
 
 def _gather_seconds(links: Links, traffic: Traffic) -> float:

@@ -16,6 +16,8 @@ class Limits:
     """
 
     schedule: ClassVar[ScheduleName] = "1f1b"  # unless one is pinned. GPipe takes 1F1B's time, in more memory.
+    remats_by_layer: ClassVar[bool] = True
+    offloads: ClassVar[bool] = True
 
     def allows_order(self, order: Axes) -> bool:
         """Whether the mesh's axes may lie in this order, outermost first."""

@@ -80,6 +80,8 @@ def _check_model(graph: Graph, pins: Pins) -> None:
         )
     if not graph.objective.stacks and pins.remat not in (None, "none"):
         raise InputError(f"parallel.remat = {pins.remat!r} {needs_stages}")
+    if not graph.objective.stacks and pins.offload in ("activations", "both"):
+        raise InputError(f"parallel.offload = {pins.offload!r} {needs_stages}")
     if pins.sequence_parallel and pins.tp != 1 and not (graph.names_length or graph.may_split_sequence):
         raise InputError(
             "parallel.sequence_parallel needs layers that repeat and hand a sequence of tokens on, "

@@ -5,19 +5,23 @@ Each branch carries a price that none of its strategies can beat, so leaving it 
 
 import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from spmdplan.layout.strategy import Remat, Strategy
+from spmdplan.layout.axes import HOST
+from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.explain.reasons import cause_of_loss
-from spmdplan.planner.search.bounds import Bounds, Floor
-from spmdplan.planner.search.space import Sharing, Space
+from spmdplan.planner.search.bounds import Bounds
+from spmdplan.planner.search.floors import Floor, StateFloor
+from spmdplan.planner.search.savings import Saving
+from spmdplan.planner.search.space import Space
 
 ALTERNATIVES = 5
-TIE = 0.01  # of the fastest step: among strategies that near it, the one with the most free memory wins
+TIE = 0.01  # of the fastest step: among strategies that near it, the one with the least `burden` wins
 
 
 @dataclass(frozen=True)
@@ -35,19 +39,26 @@ class _Branch:
     children: Callable[[], Iterable["_Branch"]] | None = None  # None for one strategy at its exact price
 
 
-def merit(price: Price) -> tuple[bool, float]:
-    """Among those that fit, the fastest; if none does, the smallest."""
-    return (False, price.step_seconds) if price.fits else (True, _needed_bytes(price))
+def merit(price: Price) -> tuple[int, float]:
+    """Among those that fit, the fastest; if none does, the smallest. One that overfills the host comes last."""
+    if price.host_excess:
+        return 2, price.host_excess
+    return (0, price.step_seconds) if price.fits else (1, _needed_bytes(price))
 
 
 def _needed_bytes(price: Price) -> int:
     return price.memory_bytes["peak"] + price.memory_bytes["reserve"]
 
 
+def burden(price: Price) -> tuple[int, int]:
+    """What decides a near tie: the less is offloaded the better, and then the more memory is free."""
+    return price.strategy.offloads_state + price.strategy.offloads_activations, _needed_bytes(price)
+
+
 class Search:
     def __init__(self, pricer: Pricer, space: Space) -> None:
         self._pricer, self._space, self._bounds = pricer, space, Bounds(pricer, space)
-        self._heap: list[tuple[tuple[bool, float], int, _Branch]] = []
+        self._heap: list[tuple[tuple[int, float], int, _Branch]] = []
         self._order = itertools.count()
         self._settled: set[tuple[int, ...]] = set()  # meshes whose other strategies are of no more interest
         self._dropped: list[_Branch] = []
@@ -87,12 +98,12 @@ class Search:
         return Ranking(best, sorted(alternatives, key=merit), eliminated.total() + 1, dict(eliminated.most_common()))
 
     def _roomiest_of_the_fastest(self) -> Price:
-        """It takes nothing out of the search. A branch that cannot have a lower peak is not opened."""
+        """It takes nothing out of the search. A branch that cannot have less of a burden is not opened."""
         best = fastest = next(self._in_order())
         seen = [_Branch(fastest, 1)]
-        while self._heap and self._heap[0][0] <= (False, fastest.step_seconds * (1 + TIE)):
+        while self._heap and self._heap[0][0] <= (0, fastest.step_seconds * (1 + TIE)):
             branch = heapq.heappop(self._heap)[-1]
-            is_smaller = _needed_bytes(branch.floor) < _needed_bytes(best)
+            is_smaller = burden(branch.floor) < burden(best)
             if is_smaller and branch.children:
                 self._push(branch.children())
             else:
@@ -116,49 +127,67 @@ class Search:
     def _shape(self, shape: Strategy) -> _Branch:
         space, bounds = self._space, self._bounds
         batching = space.batching(shape)
-        sizes = {count: len(chunks) * len(space.sharings(shape, count)) for count, chunks in batching.items()}
-        each = sum(sizes.values())
-        first = replace(shape, remat=space.remats[0], microbatches=next(iter(batching)))
+        each = len(space.savings)
+        sizes = {count: each * len(chunks) * len(space.sharings(shape, count)) for count, chunks in batching.items()}
+        first, size = replace(shape, microbatches=next(iter(batching))), sum(sizes.values())
 
-        def fewest(remat: Remat) -> list[Strategy]:
-            """One pass sums its gradients otherwise than several do. Of several, the fewest is the bound."""
-            counts = list(batching)[: 2 if first.is_one_pass else 1]
-            return [replace(shape, remat=remat, microbatches=count) for count in counts]
-
-        def policies(remat: Remat, *slower: Remat) -> Iterator[_Branch]:
-            floor = min(
-                (bounds.best_price(strategy, bounds.for_shape(strategy)) for strategy in fewest(remat)), key=merit
+        def with_state() -> Iterator[_Branch]:
+            # One pass sums its gradients otherwise than several do. Of several, the fewest is the bound.
+            fewest = [replace(shape, microbatches=count) for count in list(batching)[: 2 if first.is_one_pass else 1]]
+            yield _Branch(
+                min((bounds.best_price(own, bounds.for_shape(own)) for own in fewest), key=merit), size, counts
             )
-            yield _Branch(floor, each, partial(counts, remat))
-            if slower:
-                yield _Branch(floor, len(slower) * each, partial(policies, *slower))
 
-        def counts(remat: Remat) -> Iterator[_Branch]:
+        def counts() -> Iterator[_Branch]:
             for count in batching:
-                strategy = replace(shape, remat=remat, microbatches=count)
+                strategy = replace(shape, microbatches=count)
                 floor = bounds.best_price(strategy, bounds.for_microbatches(strategy))
                 yield _Branch(floor, sizes[count], partial(self._schedules, strategy))
 
-        floor = bounds.bare_price(first, bounds.for_shape(first))
-        return _Branch(floor, len(space.remats) * each, partial(policies, *space.remats))
+        return _Branch(bounds.bare_price(first, bounds.for_shape(first)), size, with_state)
 
     def _schedules(self, shape: Strategy) -> Iterator[_Branch]:
-        size = len(self._space.sharings(shape, shape.microbatches))
+        size = len(self._space.savings) * len(self._space.sharings(shape, shape.microbatches))
         for virtual_stages in self._space.batching(shape)[shape.microbatches]:
             strategy = replace(shape, virtual_stages=virtual_stages)
             floor = self._bounds.for_schedule(strategy)
             yield _Branch(self._bounds.best_price(strategy, floor), size, partial(self._sharings, strategy, floor))
 
     def _sharings(self, strategy: Strategy, floor: Floor) -> Iterator[_Branch]:
-        for sharing, price in self._bounds.prices(strategy, floor):
-            yield _Branch(price, 1, partial(self._exact, price, sharing))
+        for state, price in self._bounds.prices(strategy, floor):
+            yield _Branch(price, len(self._space.savings), partial(self._fastest_saving, price, floor, state))
 
-    def _exact(self, floor: Price, sharing: Sharing) -> Iterator[_Branch]:
-        strategy = sharing.applied_to(floor.strategy)
+    def _fastest_saving(self, unsaved: Price, floor: Floor, state: StateFloor) -> Iterator[_Branch]:
+        strategy, (first, *others) = state.sharing.applied_to(unsaved.strategy), self._space.savings
         if _mesh(strategy) in self._settled:
-            self._dropped.append(_Branch(floor, 1))
+            self._dropped.append(_Branch(unsaved, 1 + len(others)))
+            return
+        fastest = self._bounds.saving_price(first.applied_to(strategy), floor, state, [first])
+        if fastest.fits:
+            yield _Branch(fastest := self._exact(strategy, first), 1)
         else:
-            yield _Branch(self._space.limits.with_headroom(self._pricer.price(strategy)), 1)
+            yield _Branch(fastest, 1, partial(self._leaf, strategy, first))
+        if fastest.fits:  # It needs no other saving, so an offload cannot win, and a remat is for all the layers.
+            kept = [own._replace(is_fitted=False) for own in others if own.offload == first.offload]
+            if len(kept) < len(others):
+                slower = replace(fastest, seconds=fastest.seconds | {HOST: math.inf})
+                self._dropped.append(_Branch(slower, len(others) - len(kept)))
+            if kept:
+                yield _Branch(unsaved, len(kept), partial(self._savings, strategy, floor, state, kept))
+        elif others:
+            price = self._bounds.saving_price(strategy, floor, state, others)
+            yield _Branch(price, len(others), partial(self._savings, strategy, floor, state, others))
+
+    def _savings(self, strategy: Strategy, floor: Floor, state: StateFloor, savings: list[Saving]) -> Iterator[_Branch]:
+        for saving in savings:
+            price = self._bounds.saving_price(saving.applied_to(strategy), floor, state, [saving])
+            yield _Branch(price, 1, partial(self._leaf, strategy, saving))
+
+    def _leaf(self, strategy: Strategy, saving: Saving) -> Iterator[_Branch]:
+        yield _Branch(self._exact(strategy, saving), 1)
+
+    def _exact(self, strategy: Strategy, saving: Saving) -> Price:
+        return self._space.limits.with_headroom(saving.price(self._pricer, strategy))
 
 
 def _mesh(strategy: Strategy) -> tuple[int, ...]:

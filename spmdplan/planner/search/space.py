@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from spmdplan.config.schema import Pins
 from spmdplan.errors import InputError
@@ -24,16 +24,18 @@ from spmdplan.layout.axes import (
     SHARING_AXES,
     axes_that_split,
 )
+from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.rules import ceil_div, divisors, ways
-from spmdplan.layout.strategy import MAX_VIRTUAL_STAGES, Remat, Strategy
+from spmdplan.layout.strategy import MAX_VIRTUAL_STAGES, Offload, Strategy
 from spmdplan.planner.search.limits import NO_LIMITS, Limits
 from spmdplan.planner.search.pins import checked_pins, multiples_near
+from spmdplan.planner.search.savings import Saving, savings_for
 
 _MOST_CHUNK_COUNTS = 16  # which a stage of up to 72 layers stays within
 
 
 class Sharing(NamedTuple):
-    """The last choice of a strategy: which axes split the rows, and the ZeRO stage."""
+    """Which axes split the rows, and the ZeRO stage."""
 
     sizes: dict[str, int]  # of the whole mesh
     zero: int
@@ -44,20 +46,21 @@ class Sharing(NamedTuple):
 
 class Space:
     def __init__(
-        self, graph: Graph, devices: int, pins: Pins, may_redraw: bool = False, limits: Limits = NO_LIMITS
+        self, graph: Graph, cluster: Cluster, pins: Pins, may_redraw: bool = False, limits: Limits = NO_LIMITS
     ) -> None:
         """With `may_redraw`, microbatches may each draw their own random numbers."""
-        self._graph, self._devices = graph, devices
+        self._graph, self._devices = graph, cluster.devices
         self.cuts = graph.redrawing_cuts if may_redraw else graph.cuts
         self._rows, self._depths = graph.objective.rows, [stack.layers for stack in graph.objective.stacks]
         self._lengths = graph.lengths
         self._batchings: dict[tuple[int, int], dict[int, Sequence[int]]] = {}
         self._sharings: dict[tuple[object, ...], list[Sharing]] = {}
         self._refusals: dict[object, list[tuple[Strategy, str]]] = defaultdict(list)  # by the method that gave them
-        self.pins, self.limits = checked_pins(graph, devices, pins), limits
+        self.pins, self.limits = checked_pins(graph, cluster.devices, pins), limits
+        self._savings = savings_for(graph, cluster, self.pins, limits)
         self._schedule = self.pins.schedule or limits.schedule
 
-    # The space is a tree, and each method gives a level. Until the last, one axis stands for all that only split rows.
+    # The space is a tree, and each method gives a level. At first, one axis stands for all that only split rows.
 
     def shapes(self) -> list[Strategy]:
         """The ways to split the model: the sizes of the other axes, and sequence parallelism."""
@@ -84,9 +87,9 @@ class Space:
         return sum(len(own) for own in self._meshes.values() if self.batching(own[0]) and self._splittings(own[0]))
 
     @property
-    def remats(self) -> Sequence[Remat]:
+    def savings(self) -> Sequence[Saving]:
         """Fastest first."""
-        return _options(self.pins.remat, get_args(Remat) if self._graph.stream else ["none"])
+        return self._savings
 
     def batching(self, shape: Strategy) -> dict[int, Sequence[int]]:
         """The microbatch counts, each with the numbers of virtual stages that can take it."""
@@ -117,22 +120,27 @@ class Space:
             ]
         return self._sharings[key]
 
-    def __iter__(self) -> Iterator[Strategy]:
-        for node, sharings in self._branches():
+    def __iter__(self) -> Iterator[tuple[Strategy, Saving]]:
+        for node, sharings in self._branches(self.savings):
             yield from (_leaf(*node, sharing) for sharing in sharings)
 
-    def sample(self, count: int, total: int) -> Iterator[Strategy]:
-        """`count` of the `total` strategies, or all, each as likely as any other. They are the same every time."""
+    def sample(self, count: int, total: int, offload: Offload) -> Iterator[tuple[Strategy, Saving]]:
+        """`count` of those with this offload, or all, each as likely as any other. They are the same every time.
+
+        `total` is the size of the whole space.
+        """
+        savings = [saving for saving in self.savings if saving.offload == offload]
+        total = total * len(savings) // len(self.savings)
         wanted, passed = sorted(random.Random(0).sample(range(total), min(count, total)), reverse=True), 0
-        for node, sharings in self._branches():
+        for node, sharings in self._branches(savings):
             passed += len(sharings)
             while wanted and wanted[-1] < passed:
                 yield _leaf(*node, sharings[wanted.pop() - passed])
 
-    def _branches(self) -> Iterator[tuple[tuple[Strategy, Remat, int, int], list[Sharing]]]:
-        for shape, remat in itertools.product(self.shapes(), self.remats):
+    def _branches(self, savings: Sequence[Saving]) -> Iterator[tuple[tuple[Strategy, Saving, int, int], list[Sharing]]]:
+        for shape, saving in itertools.product(self.shapes(), savings):
             for count, chunks in self.batching(shape).items():
-                yield from (((shape, remat, count, virtual), self.sharings(shape, count)) for virtual in chunks)
+                yield from (((shape, saving, count, virtual), self.sharings(shape, count)) for virtual in chunks)
 
     @cached_property
     def _meshes(self) -> dict[tuple[int, ...], list[Strategy]]:
@@ -226,8 +234,9 @@ class LeanSpace(Space):
         return list(by_mesh.values())
 
     @property
-    def remats(self) -> Sequence[Remat]:
-        return super().remats[-1:]
+    def savings(self) -> Sequence[Saving]:
+        every = super().savings
+        return [own._replace(is_fitted=False) for own in every if own.remat == every[-1].remat]
 
     def batching(self, shape: Strategy) -> dict[int, Sequence[int]]:
         """The most microbatches, with interleaving and without, and the fewest, since one alone needs no sums."""
@@ -270,8 +279,8 @@ def _pooled(mesh: Strategy) -> Strategy:
     return mesh.changed(**dict.fromkeys(SHARING_AXES, 1) | {SHARING_AXES[-1]: ways(SHARING_AXES, mesh.sizes)})
 
 
-def _leaf(shape: Strategy, remat: Remat, count: int, virtual: int, sharing: Sharing) -> Strategy:
-    return sharing.applied_to(replace(shape, remat=remat, microbatches=count, virtual_stages=virtual))
+def _leaf(shape: Strategy, saving: Saving, count: int, virtual: int, sharing: Sharing) -> tuple[Strategy, Saving]:
+    return sharing.applied_to(replace(shape, microbatches=count, virtual_stages=virtual)), saving
 
 
 def _options(pinned: Any, free: Sequence[Any]) -> Sequence[Any]:

@@ -10,8 +10,6 @@ from spmdplan.layout.rules import ways
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.route_price import SUM_BYTES, RoutePrice, itemsize_of
 
-_NARROWEST = "bfloat16"  # no weight is gathered in fewer bytes
-
 Traffic = dict[Axes, float]  # by the axes that it crosses: the bytes of a gather that takes as long
 
 
@@ -26,24 +24,26 @@ class UnitCost(NamedTuple):
     each_step: Traffic
 
 
-def unit_cost(mesh: Strategy, zero: int, replica_axes: Axes, gradient_dtype: str, own_axes: Axes = ()) -> UnitCost:
+def unit_cost(mesh: Strategy, zero: int, replica_axes: Axes, dtypes: tuple[str, str], own_axes: Axes = ()) -> UnitCost:
     """The other axes only change how large the weight is, so meshes that differ in those share one result.
 
-    So do `own_axes`, along which each device has its own experts.
+    So do `own_axes`, along which each device has its own experts. `dtypes` are the weight's and its gradient's.
     """
     sizes = tuple([1 if axis in own_axes else mesh.sizes[axis] for axis in DATA_AXES])
     if own_axes:
         replica_axes = tuple([axis for axis in replica_axes if axis not in own_axes])
-    return _unit_cost(sizes, zero, mesh.is_one_pass, replica_axes, gradient_dtype)
+    return _unit_cost(sizes, zero, mesh.is_one_pass, replica_axes, *dtypes)
 
 
 @lru_cache(maxsize=2**14)
-def _unit_cost(sizes: tuple[int, ...], zero: int, is_one_pass: bool, replica_axes: Axes, dtype: str) -> UnitCost:
-    """The ideal weight has 16 bits, and every axis splits it without padding."""
+def _unit_cost(
+    sizes: tuple[int, ...], zero: int, is_one_pass: bool, replica_axes: Axes, narrowest: str, dtype: str
+) -> UnitCost:
+    """The ideal weight is stored in its narrowest dtype, and every axis splits it without padding."""
     strategy = Strategy.of(**dict(zip(DATA_AXES, sizes)), zero=zero, microbatches=1 if is_one_pass else 2)
     gathered, elements = strategy.active(GATHER_AXES), strategy.devices
     compute, held, stored = ((), ()), ((), gathered), ((), gathered + strategy.zero_axes)
-    place = Placement((), (1, elements), compute, held, stored, _NARROWEST, _NARROWEST, stacked=True, trained=True)
+    place = Placement((), (1, elements), compute, held, stored, narrowest, narrowest, stacked=True, trained=True)
     route = route_of(place, strategy, replica_axes, dtype)
     price = RoutePrice("", route, strategy)
 
