@@ -187,7 +187,9 @@ def _memory_bytes(executable: Any, target: Target, planned_host: int) -> tuple[i
     if target.compiler == "cpu":  # whose own figure for the peak counts only the arguments
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes - planned_host, planned_host
     results = memory.host_output_size_in_bytes - memory.host_alias_size_in_bytes
-    return memory.peak_memory_in_bytes, memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes + results
+    # The GPU's figure for the peak counts the arguments that lie on the host.
+    peak = memory.peak_memory_in_bytes - (memory.host_argument_size_in_bytes if target.compiler == "cuda" else 0)
+    return peak, memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes + results
 
 
 def _groups(collective: Collective) -> list[TrafficGroup]:

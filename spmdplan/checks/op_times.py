@@ -69,7 +69,10 @@ class OpTimes:
             if opcode == "dynamic-update-slice":
                 kind, [array] = "copy to host", inside[part.operands[1]].arrays
             elif opcode in ("dynamic-slice", "slice"):
-                kind, array = "copy from host", min((own for own in part.arrays if own.shape), key=lambda own: own.bytes)
+                kind, array = (
+                    "copy from host",
+                    min((own for own in part.arrays if own.shape), key=lambda own: own.bytes),
+                )
             elif opcode == "copy":
                 kind, array = "copy from host" if where[op.operands[0]].is_on_host else "copy to host", part.arrays[0]
             else:

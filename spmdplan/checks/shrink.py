@@ -60,7 +60,9 @@ def shrink(config: Config, layout: Layout, parameters: int) -> tuple[Config, lis
     result = replace(config, model=replace(config.model, sizes=sizes), data=data, train=train, parallel=pins)
     result = replace(result, cluster=config.cluster.model_copy(update={"devices": small.devices}))
     before, after = _settings(config, replace(strategy, stage_layers=None)), _settings(result, small)
-    return result, [f"{key} from {before[key]} to {value}" for key, value in after.items() if value not in (None, before[key])]
+    return result, [
+        f"{key} from {before[key]} to {value}" for key, value in after.items() if value not in (None, before[key])
+    ]
 
 
 def _settings(config: Config, strategy: Strategy) -> dict[str, object]:

@@ -6,10 +6,12 @@ layer's weight has one scale, and so has each token of an input or of a gradient
 In float32 the scales are applied and nothing is rounded, which is how `verify` checks them.
 """
 
-from collections.abc import Callable, Sequence
+import math
+import string
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from spmdplan.layout.cluster import Chip
 from spmdplan.layout.rules import Names, Shape
+from spmdplan.ops.declared import Kernel, Work, like
 from spmdplan.ops.fused import FusedOp, with_gradient
 from spmdplan.ops.modes import Sharded
 from spmdplan.ops.projection import Arrays, Matmuls, OnMesh, Product, Projection
@@ -83,84 +86,115 @@ class ScaledProjection(FusedOp):
     def reference(self, x: jax.Array, weights: Arrays) -> Arrays:
         if x.itemsize > 2:
             return Projection(self.products).reference(x, weights)
-        return self._run(Matmuls(), _scaled, x, weights)
+        return _Passes(self.products, Matmuls(), x.dtype)(x, weights)
 
     def declared(self, chip: Chip, x: jax.Array, weights: Arrays) -> Arrays:
-        def as_routed(weight: jax.Array, dtype: Any) -> Scaled:
-            return Scaled(checkpoint_name(weight, SCALED).astype(dtype), jnp.float32(1))
-
-        return self._run(Matmuls(), as_routed, x, weights)
+        return _DeclaredPasses(self.products, Matmuls(), x.dtype)(x, weights)
 
     def sharded(self, mode: Sharded, x: jax.Array, weights: Sequence[Any]) -> Arrays:
-        return self._run(OnMesh(mode), _scaled, x, weights)
-
-    def _run(self, matmuls: Matmuls, scaled: Callable[..., Scaled], x: jax.Array, weights: Sequence[Any]) -> Arrays:
-        products = [_ScaledProduct(**vars(product), dtype=x.dtype) for product in self.products]
-        passes = _Passes(products, matmuls, scaled, x.dtype)
-        return with_gradient(passes.forward, passes.backward, x, list(weights))
+        return _Passes(self.products, OnMesh(mode), x.dtype)(x, weights)
 
 
-@dataclass(frozen=True)
+class _Rounded(NamedTuple):
+    """One result's gradient, as each of the two backward matmuls takes it."""
+
+    for_input: jax.Array
+    for_weight: jax.Array
+    shift: jax.Array  # the scale of the second
+
+
 class _Passes:
-    products: Sequence[Product]
-    matmuls: Matmuls
-    scaled: Callable[..., Scaled]
-    dtype: Any
+    def __init__(self, products: Sequence[Product], matmuls: Matmuls, dtype: Any) -> None:
+        self._products = [_ScaledProduct(**vars(product), dtype=dtype) for product in products]
+        self._matmuls, self._dtype, self._rows, self._inner = matmuls, dtype, products[0].rows, products[0].inner
+        self._values, self._gradients = (VALUES, GRADIENTS) if dtype.itemsize <= 2 else (dtype, dtype)
 
-    def forward(self, x: jax.Array, weights: list[Any]) -> tuple[Arrays, Any]:
-        rows, inner = self.products[0].rows, self.products[0].inner
-        x = self.matmuls.resting(x, rows + inner)
-        x_scale = checkpoint_name(_scale_for(self._largest(x, inner), VALUES), MATMUL)
-        x = self._rounded(x, 1 / x_scale, VALUES, inner)
-        results = []
-        for product, weight in zip(self.products, map(self._weight, weights)):
-            y = self.matmuls.resting(self.matmuls.multiply(product, x, weight.values), rows + product.outer)
-            results.append(self._rounded(y, x_scale * weight.scale, None, product.outer))
-        return results, (x if any(product.is_trained for product in self.products) else None, x_scale, weights)
+    def __call__(self, x: jax.Array, weights: Sequence[Any]) -> Arrays:
+        return with_gradient(self._forward, self._backward, x, list(weights))
 
-    def backward(self, saved: Any, dys: Arrays) -> tuple[jax.Array, list[Any]]:
+    def _forward(self, x: jax.Array, weights: list[Any]) -> tuple[Arrays, Any]:
+        x = self._matmuls.resting(x, self._rows + self._inner)
+        x_scale = checkpoint_name(_scale_for(self._largest(x, self._inner), VALUES), MATMUL)
+        x, results = self._times(x, self._inner, 1 / x_scale, self._values), []
+        for product, weight in zip(self._products, map(self._weight, weights)):
+            y = self._matmuls.resting(self._matmuls.multiply(product, x, weight.values), self._rows + product.outer)
+            results.append(self._times(y, product.outer, x_scale * weight.scale, self._dtype))
+        return results, (x if any(product.is_trained for product in self._products) else None, x_scale, weights)
+
+    def _backward(self, saved: Any, dys: Arrays) -> tuple[jax.Array, list[Any]]:
         x, x_scale, weights = saved
-        products, scaled = self.products, list(map(self._weight, weights))
-        dys = [self.matmuls.resting(dy, product.rows + product.outer) for product, dy in zip(products, dys)]
-        largest = [self._largest(dy, product.outer) for product, dy in zip(products, dys)]
-        # The terms of the input's gradient share one scale, so that they are added before they are reduced.
-        shared = _scale_for(reduce(jnp.maximum, (own * w.scale for own, w in zip(largest, scaled))), GRADIENTS)
+        scaled = list(map(self._weight, weights))
+        rounded, dx_scale = self._rounded(dys, x_scale, scaled)
         terms, gradients = [], list[Any]()
-        for product, given, weight, dy, own in zip(products, weights, scaled, dys, largest):
-            rounded = partial(self._rounded, dy, dtype=GRADIENTS, names=product.outer)
-            terms.append(self.matmuls.term(product, rounded(weight.scale / shared), weight.values))
-            if not product.is_trained:
+        for product, given, weight, dy in zip(self._products, weights, scaled, rounded):
+            terms.append(self._matmuls.term(product, dy.for_input, weight.values))
+            if product.is_trained:
+                gradient = self._matmuls.weight_gradient(product, x, dy.for_weight, jnp.float32) * dy.shift
+                gradients.append(_as_gradient_of(given, gradient))
+            else:
                 gradients.append(None)
-                continue
+        return self._times(self._matmuls.input_gradient(terms), self._inner, dx_scale, self._dtype), gradients
+
+    def _rounded(self, dys: Arrays, x_scale: jax.Array, weights: Sequence[Scaled]) -> tuple[list[_Rounded], jax.Array]:
+        """It also gives each token's scale for the input's gradient. All the terms share it, so they can be added."""
+        names = [product.outer for product in self._products]
+        dys = [self._matmuls.resting(dy, self._rows + own) for dy, own in zip(dys, names)]
+        largest = list(map(self._largest, dys, names))
+        dx_scale = _scale_for(reduce(jnp.maximum, (own * w.scale for own, w in zip(largest, weights))), GRADIENTS)
+        rounded = []
+        for dy, own, weight, top in zip(dys, names, weights, largest):
             # A sum over tokens can have only one scale, so each token's moves into its gradient. That shifts exponents
             # and changes no digit, down to 2**-28 of the largest term, whichever tokens are summed together.
-            shift = _scale_for((own * x_scale).max(), GRADIENTS)
-            gradient = self.matmuls.weight_gradient(product, x, rounded(x_scale / shift), jnp.float32) * shift
-            is_routed = isinstance(given, Scaled)
-            gradient = gradient.astype(given.values.dtype if is_routed else given.dtype)
-            gradients.append(Scaled(gradient, jnp.zeros_like(given.scale)) if is_routed else gradient)
-        return self._rounded(self.matmuls.input_gradient(terms), shared, None, products[0].inner), gradients
+            shift = _scale_for((top * x_scale).max(), GRADIENTS)
+            factors = weight.scale / dx_scale, x_scale / shift
+            for_input, for_weight = (self._times(dy, own, factor, self._gradients) for factor in factors)
+            rounded.append(_Rounded(for_input, for_weight, shift))
+        return rounded, dx_scale
 
     def _weight(self, weight: Any) -> Scaled:
-        return self.scaled(weight, VALUES if self.dtype.itemsize <= 2 else self.dtype)
+        if isinstance(weight, Scaled):
+            return Scaled(weight.values.astype(self._values), weight.scale)
+        return scaled_weight(weight, self._values)
 
     def _largest(self, x: jax.Array, names: Names) -> jax.Array:
         """Of each token. `names` are those of the dimensions that follow the rows."""
-        rows = self.products[0].rows
-        return self.matmuls.like_rows(_largest(x, len(rows)), rows, names)
+        return self._matmuls.like_rows(_largest(x, len(self._rows)), self._rows, names)
 
-    def _rounded(self, x: jax.Array, factor: jax.Array, dtype: Any, names: Names) -> jax.Array:
+    def _times(self, x: jax.Array, names: Names, factor: jax.Array, dtype: Any) -> jax.Array:
         """`x` times each token's factor. It is rounded where it rests, so that a gather carries the narrow values."""
-        rows = self.products[0].rows
-        factor = self.matmuls.like_rows(self.matmuls.resting(factor, rows), rows, names)
-        dtype = dtype if dtype and self.dtype.itemsize <= 2 else self.dtype
-        return self.matmuls.resting(_times(x, factor, dtype), rows + names)
+        factor = self._matmuls.like_rows(factor, self._rows, names)
+        return self._matmuls.resting(_times(x, factor, dtype), self._rows + names)
 
 
-def _scaled(weight: Any, dtype: Any) -> Scaled:
+class _DeclaredPasses(_Passes):
+    """A gradient's scales are undone again, which no trace shows. So its rounding is declared as a kernel."""
+
+    def _weight(self, weight: Any) -> Scaled:
+        return Scaled(checkpoint_name(weight, SCALED).astype(self._values), jnp.float32(1))
+
+    def _rounded(self, dys: Arrays, x_scale: jax.Array, weights: Sequence[Scaled]) -> tuple[list[_Rounded], jax.Array]:
+        rounded = []
+        for product, dy in zip(self._products, dys):
+            letters = string.ascii_lowercase[: dy.ndim]
+            rows, copies = letters[: len(self._rows)], 1 + product.is_trained
+            work = partial(_rounding_work, letters, rows, dy.itemsize, copies)
+            signature = f"{letters}->{','.join([letters] * copies)}"
+            kernel = Kernel("fp8 rounding", signature, work, normalises=letters[len(rows) : len(rows) + 1])
+            results = kernel([dy], [like(dy, self._gradients)] * copies)
+            rounded.append(_Rounded(results[0], results[-1], jnp.float32(1)))
+        return rounded, x_scale
+
+
+def _rounding_work(letters: str, rows: str, itemsize: int, copies: int, sizes: Mapping[str, int], cp: int) -> Work:
+    """The gradient is read for each token's largest entry, and again to be rounded."""
+    entries, tokens = (math.prod(sizes[letter] for letter in own) for own in (letters, rows))
+    return Work(moved_bytes=entries * (2 * itemsize - copies), statistics=(1, 4 * tokens))
+
+
+def _as_gradient_of(weight: Any, gradient: jax.Array) -> Any:
     if isinstance(weight, Scaled):
-        return Scaled(weight.values.astype(dtype), weight.scale)
-    return scaled_weight(weight, dtype)
+        return Scaled(gradient.astype(weight.values.dtype), jnp.zeros_like(weight.scale))
+    return gradient.astype(weight.dtype)
 
 
 def _largest(x: jax.Array, kept: int) -> jax.Array:

@@ -13,8 +13,8 @@ from jax.extend.core import Var
 from spmdplan.layout.layout import Pace
 from spmdplan.layout.rules import AxisSizes
 from spmdplan.passes.jaxprs import Equation, Jaxpr, inlined, opened, run_edited, with_equations
-from spmdplan.passes.rounds import pack
-from spmdplan.passes.tasks import PIN, Tasks
+from spmdplan.passes.rounds import Round, pack
+from spmdplan.passes.tasks import PIN, Fetch, Tasks
 
 _MOST_TASKS = 160  # packing takes the fourth power of their number, and a larger block is left to the compiler
 
@@ -30,17 +30,21 @@ def _ordered(program: Jaxpr, pace: Pace, sizes: AxisSizes) -> Jaxpr:
     equations, results = _tidied(inlined(program))
     tasks = Tasks(equations, results, pace, sizes)
     found = tasks.found
-    if len(found) > _MOST_TASKS or not any(task.is_transfer for task in found):
+    if len(found) > _MOST_TASKS or not (tasks.fetches or any(task.is_transfer for task in found)):
         return program
 
     writer, ended = _Writer(equations), list[Var]()
-    for work, transfers, _ in pack([task.task for task in found]):
+    rounds = pack([task.task for task in found])
+    for (work, transfers, _), fetches in zip(rounds, _shared_out(tasks.fetches, rounds)):
         starts = [e for i in (*work, *transfers) if found[i].needs.isdisjoint(work) for e in found[i].equations]
         if ended and starts:
             # Two barriers, or the elementwise work between two rounds could take a matmul's place beside a collective.
             writer.tie(ended)
-            writer.tie([*ended, *(var for equation in starts for var in _latest_inputs(equation, tasks))])
+            inputs = [var for equation in starts for var in _latest_inputs(equation, tasks)]
+            writer.tie([*ended, *inputs, *(var for fetch in fetches for var in fetch.indices)])
             ended = []
+        ended += [fetch.result for fetch in fetches]
+        writer.write([fetch.result for fetch in fetches])
         for index in (*work, *transfers):
             writer.write([*(var for e in found[index].equations for var in e.outvars), *found[index].results])
             ended += found[index].results
@@ -49,6 +53,17 @@ def _ordered(program: Jaxpr, pace: Pace, sizes: AxisSizes) -> Jaxpr:
         writer.tie([*ended, *late])
     results = writer.write(results)
     return with_equations(program, writer.equations, results)
+
+
+def _shared_out(fetches: Sequence[Fetch], rounds: Sequence[Round]) -> list[list[Fetch]]:
+    """The fetches of each round. The largest go first, each to the round with the most time left."""
+    seconds_per_byte = sum(own.seconds for own in rounds) / (sum(own.size for own in fetches) or 1)
+    left, shares = [own.seconds for own in rounds], [list[Fetch]() for _ in rounds]
+    for fetch in sorted(fetches, key=lambda own: -own.size) if rounds else ():
+        at = left.index(max(left))
+        left[at] -= fetch.size * seconds_per_byte
+        shares[at].append(fetch)
+    return shares
 
 
 def _tidied(program: Jaxpr) -> tuple[list[Equation], list[Any]]:

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Var
@@ -39,6 +39,14 @@ class Found:
         return Task(self.seconds, self.is_transfer, frozenset(self.needs))
 
 
+class Fetch(NamedTuple):
+    """A slice that comes from the host's memory for the next layer, so that no task waits for it."""
+
+    size: int
+    indices: list[Var]  # it cannot start before these are made
+    result: Var
+
+
 class Tasks:
     def __init__(self, equations: Sequence[Equation], results: Sequence[Any], pace: Pace, sizes: AxisSizes) -> None:
         self._pace, self._sizes = pace, sizes
@@ -53,6 +61,7 @@ class Tasks:
             self._visit(equation, self._transfer_seconds(axes, size) if axes and size >= least else 0)
         small = (equation for equation, (axes, size) in zip(equations, sent) if axes and size < least)
         self.small_sums = [equation for equation in small if equation.primitive.name == "shard_map"]
+        self.fetches = list(_fetches(equations, self.found))
 
     def _visit(self, equation: Equation, transfer_seconds: float) -> None:
         needs = {task for atom in equation.invars if isinstance(atom, Var) for task in self.after.get(atom, ())}
@@ -129,6 +138,26 @@ class Tasks:
 
     def _ways(self, axes: Iterable[str]) -> int:
         return ways(axes, self._sizes)
+
+
+def _fetches(equations: Sequence[Equation], found: Sequence[Found]) -> Iterator[Fetch]:
+    needed = {id(var) for task in found for var in task.results}
+    for equation in reversed(equations):
+        if not needed.isdisjoint(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+    indices: dict[int, list[Var]] = {}  # for each slice that is still on the host
+    for equation in equations:
+        near = [atom for atom in equation.invars if isinstance(atom, Var) and not _is_far(atom)]
+        if any(map(_is_far, equation.invars)):
+            [result], own = equation.outvars, indices.get(id(equation.invars[0]), near)
+            if _is_far(result):
+                indices[id(result)] = own
+            elif id(result) not in needed:
+                yield Fetch(_bytes(result), own, result)
+
+
+def _is_far(atom: Any) -> bool:
+    return atom.aval.memory_space == jax.memory.Space.Host
 
 
 def _known_specs(equations: Sequence[Equation]) -> dict[int, Spec]:

@@ -4,13 +4,16 @@ from spmdplan.config.schema import Pins
 from spmdplan.graph.linearity import nonlinearity
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import BATCH, axes_that_split
-from spmdplan.layout.cluster import Options
+from spmdplan.layout.cluster import GIB, Options
 from spmdplan.layout.layout import Layout, Pace
 from spmdplan.layout.rules import Rules, axes_of
 from spmdplan.layout.strategy import Strategy
 from spmdplan.ops.stock_attention import STOCK_CUDNN, STOCK_HEADS, STOCK_PLAIN
 from spmdplan.planner.cost import timing
 from spmdplan.planner.cost.pricing import Price, Pricer
+
+_SCHEDULERS_SHARE = 0.8  # of a card. The slop factor is a percentage of what the step's arguments leave of that.
+_NEAR_THE_LIMIT = 0.8
 
 
 def layout_for(pricer: Pricer, price: Price, pins: Pins) -> Layout:
@@ -49,15 +52,24 @@ def layout_for(pricer: Pricer, price: Price, pins: Pins) -> Layout:
         block_reads=graph.block_reads,
         caveat=caveat,
         redraws=redraws,
-        compiler_options=_compiler_options(pricer),
+        compiler_options=_compiler_options(pricer, price),
     )
 
 
-def _compiler_options(pricer: Pricer) -> Options:
-    """XLA's Triton kernels would take the fp8 matmuls from cuBLAS, whose speed is the one that is priced."""
+def _compiler_options(pricer: Pricer, price: Price) -> Options:
+    """The hardware file's, and those that a plan needs on a GPU unless the file sets them."""
     hardware = pricer.cluster.hardware
-    for_fp8: Options = {"xla_gpu_enable_triton_gemm": False} if pricer.graph.scaled and hardware.has_fp8 else {}
-    return for_fp8 | hardware.compiler_options
+    options: Options = {}
+    if pricer.graph.scaled and hardware.has_fp8:  # or Triton's kernels take the matmuls from cuBLAS, whose are priced
+        options["xla_gpu_enable_triton_gemm"] = False
+    if hardware.platform == "gpu" and hardware.memory_gib and hardware.compiler_options:
+        # The scheduler overlaps nothing once the step is over its own limit, which is less than the pool.
+        state = price.memory_bytes["parameters"] + price.memory_bytes["optimizer"]
+        limit = price.memory_bytes["capacity"] - price.memory_bytes["reserve"] / 2
+        usual = _SCHEDULERS_SHARE * hardware.memory_gib * GIB - state
+        if usual > 0 and price.memory_bytes["peak"] - state > _NEAR_THE_LIMIT * usual:
+            options["xla_gpu_memory_limit_slop_factor"] = int(100 * (limit - state) / usual)
+    return options | hardware.compiler_options
 
 
 def _with_stock_heads(rules: Rules, graph: Graph) -> Rules:

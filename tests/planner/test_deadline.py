@@ -49,7 +49,7 @@ def test_the_count_found_is_the_least_of_all_that_planning_each_would_give(table
     fitting = {count: seconds for count, seconds in times.items() if seconds < math.inf}
     assert list(fitting.values()) != sorted(fitting.values(), reverse=True)  # or bisection would do
 
-    bound = LeastStep(Pricer(graph, Cluster(hardware, 1), pins.rules), pins)
+    bound = LeastStep(Pricer(graph, Cluster(hardware, 1), pins.rules), pins, may_offload=True)
     for count, seconds in fitting.items():
         assert (
             bound.fewest(seconds) <= count

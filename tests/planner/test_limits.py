@@ -49,13 +49,13 @@ def subject():
 @pytest.mark.parametrize("gib", [0, 100, 1000])
 def test_the_search_returns_the_best_of_the_strategies_that_the_limits_allow(gib):
     (graph, cluster), limits = subject(), Odd(gib * 2**30)
-    pricer, space = Pricer(graph, cluster, {}), Space(graph, 8, Pins(), limits=limits)
+    pricer, space = Pricer(graph, cluster, {}), Space(graph, cluster, Pins(offload="none"), limits=limits)
     refusals = limits.mesh_refusal, limits.batching_refusal, limits.splitting_refusal
-    allowed = [own for own in Space(graph, 8, Pins()) if not any(refusal(own) for refusal in refusals)]
+    allowed = [own for own in Space(graph, cluster, space.pins) if not any(refusal(own[0]) for refusal in refusals)]
     assert list(space) == allowed
 
     ranking = Search(pricer, space).ranking()
-    prices = sorted((limits.with_headroom(pricer.price(own)) for own in allowed), key=merit)
+    prices = sorted((limits.with_headroom(saving.price(pricer, own)) for own, saving in allowed), key=merit)
     near = [own for own in prices if own.fits and own.step_seconds <= 1.01 * prices[0].step_seconds]
     assert ranking.best in (near or prices[:1])
     assert ranking.best.fits == (gib < 1000)

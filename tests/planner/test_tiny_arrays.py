@@ -60,11 +60,12 @@ def test_no_bound_is_above_the_price_where_every_weight_stays_whole():
         stack, STAGES.loss, optax.adam(0.1), jax.ShapeDtypeStruct((16, 2**20, 31), "bfloat16"), STAGES
     )
     graph = Graph(objective, cluster.hardware.chip)
-    pricer, space = Pricer(graph, cluster, {}), Space(graph, 4, Pins(tp=1, remat="none"))
+    pricer, space = Pricer(graph, cluster, {}), Space(graph, cluster, Pins(tp=1, remat="none", offload="none"))
     bounds = Bounds(pricer, space)
-    for strategy in space:
+    for strategy, _ in space:
         price = pricer.price(strategy)
-        for sharing, bound in bounds.prices(strategy, bounds.for_schedule(strategy)):
-            if sharing.applied_to(strategy) == strategy:
+        for state, bound in bounds.prices(strategy, bounds.for_schedule(strategy)):
+            if state.sharing.applied_to(strategy) == strategy:
+                assert state.state_bytes <= price.memory_bytes["peak"]
                 assert bound.step_seconds <= price.step_seconds
                 assert bound.memory_bytes["peak"] <= price.memory_bytes["peak"]

@@ -68,9 +68,9 @@ def check_layout(tiny, priced_roughly=False, device="cpu", **pins):
     np.testing.assert_equal(flat(job.params(state)), weights)
 
     for kind, tree in (("parameters", state.params), ("optimizer", state.optimizer)):
-        held = Counter()
-        for shard in (shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards):
-            held[shard.device] += shard.data.nbytes
+        held = Counter(dict.fromkeys(job.mesh.devices.flat, 0))
+        for leaf in (leaf for leaf in jax.tree.leaves(tree) if leaf.sharding.memory_kind == "device"):
+            held.update({shard.device: shard.data.nbytes for shard in leaf.addressable_shards})
         assert list(held.values()) == [plan["memory_bytes"][kind]] * plan["cluster"]["devices"]
 
     step, collectives, rematerializations = compiled_step(job)

@@ -137,12 +137,12 @@ def test_a_plan_counts_one_moment_and_shares_the_iterations_among_the_devices():
 
 
 def test_the_search_finds_the_fastest_layout_with_muons_cost_in_its_bounds():
-    loaded = load(preset("llama-3.2-1b", 8, 8, length=512, cp=1, virtual_stages=1) | MUON)
+    loaded = load(preset("llama-3.2-1b", 8, 8, length=512, cp=1, virtual_stages=1, offload="none") | MUON)
     cluster = resolve_cluster(loaded.cluster)
     graph = Graph(Objective(**objective_of(loaded, "bf16")), cluster.hardware.chip)
-    pricer, space = Pricer(graph, cluster, {}), Space(graph, cluster.devices, loaded.parallel)
+    pricer, space = Pricer(graph, cluster, {}), Space(graph, cluster, loaded.parallel)
     ranking, fastest = Search(pricer, space).ranking(), {}
-    for price in sorted(map(pricer.price, space), key=merit):
+    for price in sorted((saving.price(pricer, own) for own, saving in space), key=merit):
         fastest.setdefault(tuple(price.strategy.sizes.values()), price.step_seconds)
     found = sorted(price.step_seconds for price in (ranking.best, *ranking.alternatives))
     assert found[-1] <= list(fastest.values())[len(found) - 1]

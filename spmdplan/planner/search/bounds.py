@@ -168,7 +168,10 @@ class Bounds:
         """The floor under each way to share out the state, as if it fitted with no saving."""
         together = self._together(strategy, floor)
         for state in self._sharings_of(strategy):
-            yield state, self._price(strategy, floor, together.plain_seconds(state), -floor.other_bytes)
+            yield (
+                state,
+                self._price(strategy, floor, together.plain_seconds(state), state.least_bytes - floor.other_bytes),
+            )
 
     def saving_price(self, strategy: Strategy, floor: Floor, state: StateFloor, savings: Sequence[Saving]) -> Price:
         """The floor under one sharing, and the best of these savings."""
@@ -177,8 +180,7 @@ class Bounds:
     def _best(self, strategy: Strategy, floor: Floor, states: Sequence[StateFloor], savings: Sequence[Saving]) -> Price:
         together = self._together(strategy, floor)
         if (seconds := together.least_seconds(states, savings)) < math.inf:
-            least = min([min(own.state_bytes, own.offloaded_bytes) for own in states])
-            return self._price(strategy, floor, seconds, int(least) - floor.other_bytes)
+            return self._price(strategy, floor, seconds, min([own.least_bytes for own in states]) - floor.other_bytes)
         return self._price(strategy, floor, 0, together.least_bytes(states, savings) - floor.other_bytes)
 
     def _together(self, strategy: Strategy, floor: Floor) -> Together:

@@ -46,6 +46,10 @@ class StateFloor(NamedTuple):
     expert_run_seconds: float = 0  # for each of `Floor.expert_runs`
     expert_handling_seconds: float = 0
 
+    @property
+    def least_bytes(self) -> int:
+        return int(min(self.state_bytes, self.offloaded_bytes))
+
 
 class _Trade(NamedTuple):
     """What it changes if all of one stack's layers follow a saving. Fewer change it in proportion."""
@@ -75,7 +79,9 @@ class Together:
 
     def seconds(self, state: StateFloor, saving: Saving) -> float:
         """Likewise under a saving, with the fewest layers that may make room. It is infinite if none do."""
-        held, seconds = (state.offloaded_bytes, state.offload_seconds) if saving.offloads_state else (state.state_bytes, 0)
+        held, seconds = (
+            (state.offloaded_bytes, state.offload_seconds) if saving.offloads_state else (state.state_bytes, 0)
+        )
         excess = held - self._room
         cover = sent = 0.0
         if excess > self._floor.other_bytes:

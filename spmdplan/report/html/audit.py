@@ -39,10 +39,11 @@ def _alert(text: str) -> Markup:
 
 
 def _figures(audit: AuditReport) -> Markup:
-    """The peak has a scale of its own, and all the traffic shares another."""
+    """Each memory has a scale of its own, and all the traffic shares another."""
     traffic = [audit.all_traffic, *audit.traffic.values()]
     most_sent = max(map(_larger, traffic))
-    bars = [_bars(audit.peak, _larger(audit.peak)), *(_bars(sent, most_sent) for sent in traffic)]
+    held = [audit.peak, audit.host] if audit.host.planned else [audit.peak]
+    bars = [*(_bars(own, _larger(own)) for own in held), *(_bars(sent, most_sent) for sent in traffic)]
     rows = [(*row, bar) for row, bar in zip(words.figure_rows(audit), bars)]
     return table((*words.COLUMNS, legend({"planned": BLUE, "compiled": ORANGE})), rows, "<>>><")
 

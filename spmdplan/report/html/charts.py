@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from spmdplan.layout.axes import AXIS_NAMES
+from spmdplan.layout.axes import AXIS_NAMES, HOST
 from spmdplan.report.html.markup import tag
 
 # Of middle lightness, so that each shows on white and on black, and takes dark text.
 BLUE, ORANGE, GREEN, PINK, PURPLE, TEAL = "#5b9be6", "#f0a04b", "#58b985", "#e57f9f", "#ab90e0", "#4fc1d0"
 OLIVE, RED, GREY, FAINT = "#b5b548", "#d9534f", "#999999", "#8888882e"
-AXIS_COLOURS = dict(zip(AXIS_NAMES, itertools.cycle((GREEN, TEAL, ORANGE, PINK, PURPLE, OLIVE))))
+BROWN = "#b08968"
+AXIS_COLOURS = dict(zip(AXIS_NAMES, itertools.cycle((GREEN, TEAL, ORANGE, PINK, PURPLE, OLIVE)))) | {HOST: BROWN}
 HALF, FULL = 480, 1000  # the widths of a picture
 
 

@@ -48,7 +48,8 @@ def _memory(memory: Memory) -> Markup:
     kinds = [*zip(memory.by_kind.items(), itertools.cycle(_MEMORY_COLOURS)), (("reserve", memory.reserve), GREY)]
     parts = [(f"{words.memory_label(kind)} {size(held)}", held, colour) for (kind, held), colour in kinds if held]
     bar = charts.stacked_bar("memory by kind", parts, limit=(f"capacity {size(memory.capacity)}", memory.capacity))
-    return section(f"Memory on each device: a peak of {size(memory.peak)}", bar)
+    offloaded = f", and {size(memory.host)} on its host" if memory.host else ""
+    return section(f"Memory on each device: a peak of {size(memory.peak)}{offloaded}", bar)
 
 
 def _time(plan: PlanReport) -> Markup:
