@@ -148,13 +148,20 @@ def _moved_bytes(parts: list[Part]) -> int:
     op, where = parts[0]
     written = _written_by_start(op, where) if op.opcode.endswith("-start") else op.bytes
     moved = written + sum(where[name].bytes for name in op.operands)
+    counted = set[Instruction]()  # arrays of which slices have taken the place
+
+    def whole_bytes(name: str, inside: Computation) -> int:
+        is_new = inside[name] not in counted
+        counted.add(inside[name])
+        return inside[name].bytes * is_new
+
     for part, inside in parts:
         if part.opcode == "dynamic-update-slice":
-            moved -= 2 * part.bytes - inside[part.operands[1]].bytes
+            moved += inside[part.operands[1]].bytes - part.bytes - whole_bytes(part.operands[0], inside)
         elif part.opcode == "scatter":
             moved -= 2 * max(0, part.bytes - inside[part.operands[-1]].bytes)
-        elif part.opcode in ("dynamic-slice", "slice", "gather"):
-            moved -= max(0, inside[part.operands[0]].bytes - part.bytes)
+        elif part.opcode in ("dynamic-slice", "slice", "gather") and part.bytes < inside[part.operands[0]].bytes:
+            moved += part.bytes - whole_bytes(part.operands[0], inside)
     return max(moved, 0)
 
 

@@ -79,10 +79,12 @@ class Hardware(BaseModel):
     link_hop_microseconds: Positive
     collective_microseconds: Positive
     network_gbit: Positive
+    network_efficiency: Share = 1.0
     network_hop_microseconds: Positive
     overlap: Annotated[float, Field(ge=0, le=1)]
     overlaps_network: bool = True
     orders_collectives: bool = False
+    weaves_collectives: bool = False
     clock_ghz: Positive | None = None
     compiler_options: Options = {}
     _former_name: str | None = PrivateAttr(None)

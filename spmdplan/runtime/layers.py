@@ -284,6 +284,9 @@ class Layers:
         """Adds one layer's value to its place in the sums, on the stages that are busy with a real layer."""
         if self._is_pipelined:  # Selected, not multiplied: an idle stage's values need not be finite.
             x = self._each_stage(jnp.where)(is_busy, x, 0 * at)
+        elif not is_first and self._mode.chip.platform == "gpu":
+            # Only as a scatter does the GPU add in place. The barrier keeps the sum out of the matmul, which cannot.
+            return sums.at[at].add(jax.lax.optimization_barrier(x), mode="promise_in_bounds", unique_indices=True)
         return self._put(sums, x if is_first else self._take(sums, at) + x, at)
 
     def _unless_empty(self, filled: jax.Array, result: Stream, passed: Stream) -> Stream:

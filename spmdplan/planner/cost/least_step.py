@@ -12,7 +12,7 @@ from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import ROW_PARTS
 from spmdplan.planner.cost.pricing import Pricer
 from spmdplan.planner.cost.segments import SegmentPrice
-from spmdplan.planner.cost.timing import Links, seconds_by_axis
+from spmdplan.planner.cost.timing import Links, by_weaving, seconds_by_axis
 
 WIDEST_TP = 64  # a count that can be made up only with a wider one is not one that the batch allows
 _SLACK = 1 - 1e-9  # so that rounding cannot lift a bound above the price that it bounds
@@ -58,7 +58,7 @@ class LeastStep:
             links = Links(
                 cluster, Strategy.of(tp=tp, cp=cp, ep=ep, **{SHARING_AXES[0]: devices // (tp * cp * ep)}).sizes
             )
-            return [min(_with_waits(price, links) for price in own) for own in zip(*self._probes(tp, cp, ep))]
+            return [min(_with_waits(price, cluster, links) for price in own) for own in zip(*self._probes(tp, cp, ep))]
 
         return any(
             self._stacks_seconds(layer_seconds(tp, others // ways, ep), pp, microbatches) / ways <= allowed
@@ -117,6 +117,6 @@ class LeastStep:
         ]
 
 
-def _with_waits(price: SegmentPrice, links: Links) -> float:
+def _with_waits(price: SegmentPrice, cluster: Cluster, links: Links) -> float:
     own = (collective for collective in price.collectives if ROW_PARTS not in collective.axes)
-    return price.seconds + sum(seconds_by_axis(links, own).values())
+    return price.seconds + sum(seconds_by_axis(links, by_weaving(cluster, own)[0]).values())

@@ -33,6 +33,9 @@ CAUSES = ("compute", "bubble", *AXIS_NAMES, HOST)
 RESERVE = 0.04  # of the pool, for fragmentation and the runtime's own buffers
 HOST_RESERVE = 0.1  # of a host's memory, for the system, the data and the compiler
 _EXPERTS_COVER = 0.5
+# A layer's residuals are read and written into the ring. In a pipeline, each stage's own place in it takes a scatter,
+# for which the compiler first selects between them and what is there.
+_RING_PASSES = 2, 4
 _ON_THE_WAY = 2  # copies of what a layer fetches from the host: the one that it uses, and the next
 
 
@@ -115,9 +118,9 @@ class Pricer:
         self._depths = [stack.layers for stack in self._stacks]
         self._flows: dict[Segment, Flow] = {}
         self._formulas: dict[tuple[object, ...], Formula] = {}
-        self._run_seconds: dict[tuple[SegmentPrice, timing.Links], dict[str, float]] = {}
+        self._run_seconds: dict[tuple[SegmentPrice, timing.Links], list[dict[str, float]]] = {}
         self._streams: dict[tuple[object, ...], list[_StreamBytes]] = {}
-        self._segments: dict[tuple[object, ...], SegmentPrice] = {}
+        self._segments: dict[tuple[object, ...], list[SegmentPrice]] = {}
         self._states: dict[tuple[object, ...], StatePrice] = {}
         self._links: dict[tuple[int, ...], tuple[list[timing.Links], timing.Links]] = {}
         self._capacity = cluster.capacity_bytes
@@ -198,12 +201,13 @@ class Pricer:
             handling = timing.memory_seconds(self.cluster, state.handling_bytes(use.segment))
             seconds["compute"] += handling * use.useful_runs
             seconds["bubble"] += handling * (use.runs - use.useful_runs)
-            # Weights and gradients can move while other work runs. docs/planner.md says why activations do not here.
-            moving = state.traffic_seconds(use.segment, use.price.gradients, links)
+            # Weights and gradients can move while other work runs. docs/planner.md says which activations can.
+            moving = dict(state.traffic_seconds(use.segment, use.price.gradients, links))
+            for axis, spent in self._activation_seconds(strategy, use.price, links)[1].items():
+                moving[axis] = moving.get(axis, 0) + spent
             if strategy.offload != "none":
-                waited, may_hide = self._host_seconds(use, state.first_use_bytes(use.segment))
+                waited, moving[HOST] = self._host_seconds(use, state.first_use_bytes(use.segment))
                 seconds[HOST] += use.runs * waited
-                moving = moving | {HOST: may_hide}
             cover = min(1.0, covering(use.segment) * (use.price.seconds + handling) / (sum(moving.values()) or 1))
             for axis, spent in moving.items():
                 hides = hardware.overlaps_network or axis not in links.crossing
@@ -225,15 +229,17 @@ class Pricer:
         may_hide = min(forward, price.forward_seconds) + min(backward, price.seconds - price.forward_seconds)
         return (kept + weights) / use.places + forward + backward - may_hide, may_hide
 
-    def stateless(self, strategy: Strategy) -> tuple[dict[str, float], float, int]:
+    def stateless(self, strategy: Strategy) -> tuple[dict[str, float], float, float, int]:
         """What does not depend on how the state is shared out, on the best links: the seconds, those of them that the
-        layers' weights can move beside, and the bytes.
+        layers' transfers can move beside, the seconds of such transfers of activations, and the bytes.
         """
         uses = self.uses(strategy)
         surely = (use for use in uses if not strategy.is_one_pass or use.kept_runs)
         held = self._activation_bytes(strategy, uses) + max(use.working_bytes for use in surely)
         cover = sum([covering(use.segment) * use.price.seconds * use.runs for use in uses[1:-1]])
-        return self._stateless_seconds(strategy, uses, self.best_links(strategy)), cover, held
+        links = self.best_links(strategy)
+        woven = sum([sum(self._activation_seconds(strategy, use.price, links)[1].values()) * use.runs for use in uses[1:-1]])
+        return self._stateless_seconds(strategy, uses, links), cover, woven, held
 
     def priced(
         self, strategy: Strategy, seconds: dict[str, float], kinds: dict[str, int], order: Axes = MESH_AXES
@@ -257,13 +263,18 @@ class Pricer:
     def _stateless_seconds(self, strategy: Strategy, uses: list[Use], links: timing.Links) -> dict[str, float]:
         seconds = dict.fromkeys(CAUSES, 0.0) | seconds_by_axis(links, self._wire_traffic(strategy))
         for use in uses:
-            if (key := (use.price, links)) not in self._run_seconds:
-                self._run_seconds[key] = seconds_by_axis(links, _activation_traffic(strategy, use.price))
-            for axis, spent in self._run_seconds[key].items():
+            for axis, spent in self._activation_seconds(strategy, use.price, links)[0].items():
                 seconds[axis] += spent * use.runs
             seconds["compute"] += use.price.seconds * use.useful_runs
             seconds["bubble"] += use.price.seconds * (use.runs - use.useful_runs)
         return seconds
+
+    def _activation_seconds(self, strategy: Strategy, price: SegmentPrice, links: timing.Links) -> list[dict[str, float]]:
+        """Of one run's collectives: those that are waited for, and those that may hide."""
+        if (key := (price, links)) not in self._run_seconds:
+            traffic = timing.by_weaving(self.cluster, _activation_traffic(strategy, price))
+            self._run_seconds[key] = [seconds_by_axis(links, own) for own in traffic]
+        return self._run_seconds[key]
 
     def _activation_bytes(self, strategy: Strategy, uses: list[Use]) -> int:
         held = sum(math.prod(t.shape) * t.itemsize for t in self.graph.batch) // strategy.row_ways
@@ -298,8 +309,14 @@ class Pricer:
         if key not in self._segments:
             rules = self.book.rules(strategy.changed(**dict.fromkeys(idle, 1)))
             rules = Rules(((BATCH, (ROW_PARTS,)), *(pair for pair in rules.pairs if pair[0] != BATCH)))
-            self._segments[key] = self._price_segment(segment, rules, {**strategy.sizes, ROW_PARTS: parts})
-        return self._segments[key]
+            price = self._price_segment(segment, rules, {**strategy.sizes, ROW_PARTS: parts})
+            passes = _RING_PASSES if segment.is_layer else (0, 0)
+            self._segments[key] = [self._with_forward_traffic(price, own * price.residual_bytes) for own in passes]
+        return self._segments[key][strategy.pp > 1]
+
+    def _with_forward_traffic(self, price: SegmentPrice, moved_bytes: int) -> SegmentPrice:
+        more = timing.memory_seconds(self.cluster, moved_bytes)
+        return replace(price, seconds=price.seconds + more, forward_seconds=price.forward_seconds + more)
 
     def _price_segment(self, segment: Segment, rules: Rules, sizes: AxisSizes) -> SegmentPrice:
         if segment not in self._flows:

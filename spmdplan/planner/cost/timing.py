@@ -90,7 +90,7 @@ class Links:
         members, near = ways(axes, self._sizes), ways(axes, self.in_node)
         nodes = math.ceil(members / near)
         link = hardware.link_gb_per_second * 1e9 * hardware.link_efficiency / sharing
-        network = hardware.network_gbit * 1e9 / 8
+        network = hardware.network_gbit * 1e9 / 8 * hardware.network_efficiency
         is_pair = near == 2 and any(axis in self.paired for axis in axes)
         if hardware.pcie:  # a card's traffic to the network goes through the same slot
             network = min(network, link)
@@ -129,6 +129,18 @@ class BestLinks(Links):
     def _rate(self, kind: str, axes: Axes) -> tuple[float, float]:
         latencies, costs = zip(*(links._rate(kind, axes) for links in self._options))
         return min(latencies), min(costs)
+
+
+def by_weaving(cluster: Cluster, collectives: Iterable[Collective]) -> tuple[list[Collective], list[Collective]]:
+    """Of those on activations: the ones that are waited for, and the ones that may hide.
+
+    A TPU's compiler runs a gather or a scatter over tp as a ring, and works on each piece as the next is sent.
+    """
+    waited, woven = list[Collective](), list[Collective]()
+    for own in collectives:
+        is_ring = own.axes == ("tp",) and own.kind in ("all-gather", "reduce-scatter")
+        (woven if is_ring and cluster.hardware.weaves_collectives else waited).append(own)
+    return waited, woven
 
 
 def seconds_by_axis(links: Links, collectives: Iterable[Collective], combined: bool = False) -> dict[str, float]:

@@ -17,7 +17,7 @@ from spmdplan.planner.cost.placement import is_tiny
 from spmdplan.planner.cost.pricing import Price, Pricer, covering
 from spmdplan.planner.cost.route_price import SUM_BYTES, itemsize_of
 from spmdplan.planner.cost.segments import SegmentPrice
-from spmdplan.planner.cost.timing import Links, host_seconds, memory_seconds, seconds_by_axis
+from spmdplan.planner.cost.timing import Links, by_weaving, host_seconds, memory_seconds, seconds_by_axis
 from spmdplan.planner.search.floors import Floor, StackFloor, StateFloor, Together
 from spmdplan.planner.search.savings import Saving
 from spmdplan.planner.search.space import Space
@@ -31,6 +31,7 @@ class _Probe(NamedTuple):
 
     seconds: dict[str, float]
     cover_seconds: float
+    woven_seconds: float
     price: SegmentPrice
 
 
@@ -97,7 +98,7 @@ class Bounds:
         """From probes on one of that many parts of the batch. Only the true part tells the working memory."""
         floors, rows, true_parts = [], strategy.row_ways, strategy.row_ways * strategy.microbatches
         each = self._probe(strategy, remat, parts), runs_each, ring_places, self._graph.objective.stacks
-        for (seconds, cover, price), runs, places, stack in zip(*each):
+        for (seconds, cover, _, price), runs, places, stack in zip(*each):
             offload = host_seconds(self._pricer.cluster, price.residual_bytes)
             once = sum(seconds.values()), cover, price.forward_seconds, price.seconds - price.forward_seconds, offload
             spent, cover, forward, backward, offload = [own * runs * parts / rows for own in once]
@@ -114,17 +115,18 @@ class Bounds:
             experts += own_experts and own_experts // (strategy.tp * strategy.ep) * count
         return dense, experts
 
-    def _scaled(self, strategy: Strategy, runs_each: Sequence[float]) -> tuple[dict[str, float], float]:
-        """The seconds and the cover, if for each microbatch a device runs a layer of each stack this often."""
+    def _scaled(self, strategy: Strategy, runs_each: Sequence[float]) -> tuple[dict[str, float], float, float]:
+        """A floor's first three, if for each microbatch a device runs a layer of each stack this often."""
         spent: dict[str, float] = defaultdict(float)
-        useful, cover, rows = 0.0, 0.0, strategy.row_ways
+        useful, cover, woven, rows = 0.0, 0.0, 0.0, strategy.row_ways
         for probe, runs, layers in zip(self._probe(strategy, self._remat), runs_each, self._depths):
             useful += probe.seconds["compute"] * layers / strategy.pp / rows
             cover += probe.cover_seconds * runs / rows
+            woven += probe.woven_seconds * runs / rows
             for cause, once in probe.seconds.items():
                 spent[cause] += once * runs / rows
         compute, bubble = useful + self._exit_seconds / strategy.devices, spent["compute"] - useful
-        return {**spent, "compute": compute, "bubble": bubble, "pp": self._wire_seconds(strategy)}, cover
+        return {**spent, "compute": compute, "bubble": bubble, "pp": self._wire_seconds(strategy)}, cover, woven
 
     @cached_property
     def _exit_seconds(self) -> float:
@@ -158,7 +160,7 @@ class Bounds:
 
     def bare_price(self, strategy: Strategy, floor: Floor) -> Price:
         """The floor, with a state that costs nothing."""
-        return self._price(strategy, floor, 0, 0)
+        return self._price(strategy, floor, (1 - self._pricer.cluster.hardware.overlap) * floor.woven_seconds, 0)
 
     def best_price(self, strategy: Strategy, floor: Floor) -> Price:
         """The floor, with the sharing and the saving that are fastest and may fit, or else with the smallest."""
@@ -199,15 +201,16 @@ class Bounds:
     def _probe(self, strategy: Strategy, remat: Remat, parts: int = 1) -> list[_Probe]:
         """Of each stack."""
         sizes = (size for axis, size in strategy.sizes.items() if axis not in (*SHARING_AXES, "pp"))
-        key = *sizes, strategy.sequence_parallel, remat, parts
+        key = *sizes, strategy.pp > 1, strategy.sequence_parallel, remat, parts
         if key not in self._probes:
             links = self._pricer.best_links(strategy)
             self._probes[key] = []
             for layer in self._graph.layers(remat):
                 price = self._pricer.segment(layer, strategy, parts)
                 own = [collective for collective in price.collectives if ROW_PARTS not in collective.axes]
-                seconds = seconds_by_axis(links, own) | {"compute": price.seconds}
-                self._probes[key].append(_Probe(seconds, covering(layer) * price.seconds, price))
+                waited, woven = (seconds_by_axis(links, part) for part in by_weaving(self._pricer.cluster, own))
+                seconds = waited | {"compute": price.seconds}
+                self._probes[key].append(_Probe(seconds, covering(layer) * price.seconds, sum(woven.values()), price))
         return self._probes[key]
 
     @cached_property

@@ -27,6 +27,7 @@ class Floor(NamedTuple):
 
     seconds: dict[str, float]
     cover_seconds: float  # those of them that the layers' weights can move beside
+    woven_seconds: float  # of the activations' transfers that can too
     other_bytes: int
     element_runs: float  # the elements of a layer's weights on a device, times the runs of that layer, over all stacks
     expert_runs: float  # the same for the experts' weights, which take another route and are not among those
@@ -72,8 +73,8 @@ class Together:
 
     def plain_seconds(self, state: StateFloor, more_cover: float = 0, more_sent: float = 0) -> float:
         """Beyond the floor's own. More compute would hide more, but never as much as it adds, so the sum is a bound."""
-        _, cover, _, runs, expert_runs, _ = self._floor
-        sent = state.run_seconds * runs + state.expert_run_seconds * expert_runs + more_sent
+        _, cover, woven, _, runs, expert_runs, _ = self._floor
+        sent = state.run_seconds * runs + state.expert_run_seconds * expert_runs + woven + more_sent
         handled = state.handling_seconds * runs + state.expert_handling_seconds * expert_runs
         return state.step_seconds + sent + handled - self._overlap * min(sent, cover + more_cover + handled)
 
