@@ -44,6 +44,8 @@ class RoutePrice:
 
         # A gradient is read and written to its sum. To be added to an earlier one, the sum is read too.
         passes = 2 if strategy.is_one_pass else 3
+        if not place.stacked and all(own.when is When.STEP for own in route.sums) and not route.unreplicated_axes:
+            passes = 0  # With no slice to take and no collective between, it is added to the sum as it is made.
         fetching = self._fetches * held * (itemsize_of(route.held_dtype) + compute_itemsize)
         if not (route.moves[-1].axes or place.is_scaled or route.held_dtype != place.compute_dtype):
             fetching = 0  # its matmul reads it where it lies

@@ -136,7 +136,7 @@ class StatePrice:
         key = segment, links.order
         if key not in self._seconds:
             traffic = self.step_traffic if segment is None else self.traffic(segment, gradients)
-            self._seconds[key] = seconds_by_axis(links, traffic, combined=True)
+            self._seconds[key] = seconds_by_axis(links, traffic, links.merged_bytes)
         return self._seconds[key]
 
     def _sums_by_the_compiler(self, term: PartialGradient, parts: int) -> Iterator[Collective]:

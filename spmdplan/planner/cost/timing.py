@@ -67,6 +67,12 @@ class Links:
         has_pairs = self._cluster.hardware.pair_gb_per_second is not None
         return tuple(axis for axis in innermost if has_pairs and self._sizes[axis] == self.in_node[axis] == 2)
 
+    @cached_property
+    def merged_bytes(self) -> float:
+        """The compiler merges like collectives on weights or gradients into one call, up to this size."""
+        limit = self._cluster.hardware.compiler_options.get("xla_gpu_all_gather_combine_threshold_bytes")
+        return limit if isinstance(limit, int) else math.inf
+
     def seconds(self, kind: str, axes: Axes, size_bytes: float, calls: float = 1) -> float:
         """For `calls` collectives that together carry `size_bytes`."""
         if (kind, axes) not in self._rates:
@@ -115,6 +121,8 @@ class Links:
         else:  # A group has the network links of all its members in a node.
             passes = _PASSES[kind]
             hops, far_hops = passes * hops, passes * math.log2(nodes)
+            if hardware.platform == "gpu" and passes == 1 and near > 1:  # NCCL has no tree for these, only one ring
+                hops, far_hops = nodes * hops, nodes - 1
             per_byte = passes * max((near - 1) / near / link, (nodes - 1) / nodes / (near * network))
         microseconds = hops * hardware.link_hop_microseconds + far_hops * hardware.network_hop_microseconds
         return (hardware.collective_microseconds * sharing + microseconds) * 1e-6, per_byte
@@ -143,15 +151,15 @@ def by_weaving(cluster: Cluster, collectives: Iterable[Collective]) -> tuple[lis
     return waited, woven
 
 
-def seconds_by_axis(links: Links, collectives: Iterable[Collective], combined: bool = False) -> dict[str, float]:
-    """A group's time is shared among its axes. With `combined`, XLA merges like collectives into one call."""
-    totals: dict[tuple[str, Axes], list[int]] = {}
+def seconds_by_axis(links: Links, collectives: Iterable[Collective], merged: float = 0) -> dict[str, float]:
+    """A group's time is shared among its axes. Like collectives of fewer bytes than `merged` share a call."""
+    totals: dict[tuple[str, Axes, bool], list[int]] = {}
     for kind, axes, _, size, count, _ in collectives:
-        total = totals.setdefault((kind, axes), [0, 0])
+        total = totals.setdefault((kind, axes, size < merged), [0, 0])
         total[0] += size * count
-        total[1] = max(total[1], count) if combined else total[1] + count
+        total[1] = max(total[1], count) if size < merged else total[1] + count
     seconds: dict[str, float] = defaultdict(float)
-    for (kind, axes), (size, calls) in totals.items():
+    for (kind, axes, _), (size, calls) in totals.items():
         for axis in axes:
             seconds[axis] += links.seconds(kind, axes, size, calls) / len(axes)
     return seconds
