@@ -22,7 +22,8 @@ class Cuts:
     """Each size of a part takes a trace, so only the coarsest cut is tried at first, and then those that win a search.
 
     A cut that fails rules out every finer one. Where blocks were found, a trace is of all the layers and takes seconds,
-    as one of several stacks may, so there the coarsest cut is tried only after another has failed.
+    as one of several stacks may, so there the coarsest cut is tried only after another has failed. So it is for a config's
+    family, whose cuts seldom fail.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class Cuts:
     def limit(self, name: str) -> Limit | None:
         """None if no cut of that dimension has failed so far."""
         if name not in self._limits:
-            is_lazy = self._objective.is_found or len(self._objective.stacks) > 1
+            is_lazy = self._objective.is_found or self._objective.is_family or len(self._objective.stacks) > 1
             reason = self._coupling(name) or (None if is_lazy else self._difference({name: self._coarsest(name)}))
             self._limits[name] = Limit(1, reason) if reason else None
         return self._limits[name]

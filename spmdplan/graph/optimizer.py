@@ -40,9 +40,9 @@ def optimizer_state(objective: Objective) -> OptimizerState:
 def works_in_slices(objective: Objective) -> bool:
     """Whether an offloaded update never needs a whole weight or moment on the device, as a norm of one would.
 
-    What a `MatrixOptimizer` makes whole takes the place of the gradient.
+    No optimizer of a config does. What Muon makes whole takes the place of the gradient.
     """
-    if isinstance(objective.optimizer, MatrixOptimizer):
+    if objective.is_family:
         return True
     optimizer = objective.optimizer_in(Interleaving(1, 1), lambda x: x)
     params, state = objective.tree(objective.shapes), objective.optimizer_shapes(objective.shapes)

@@ -238,7 +238,9 @@ class Pricer:
         held = self._activation_bytes(strategy, uses) + max(use.working_bytes for use in surely)
         cover = sum([covering(use.segment) * use.price.seconds * use.runs for use in uses[1:-1]])
         links = self.best_links(strategy)
-        woven = sum([sum(self._activation_seconds(strategy, use.price, links)[1].values()) * use.runs for use in uses[1:-1]])
+        woven = sum(
+            [sum(self._activation_seconds(strategy, use.price, links)[1].values()) * use.runs for use in uses[1:-1]]
+        )
         return self._stateless_seconds(strategy, uses, links), cover, woven, held
 
     def priced(
@@ -269,7 +271,9 @@ class Pricer:
             seconds["bubble"] += use.price.seconds * (use.runs - use.useful_runs)
         return seconds
 
-    def _activation_seconds(self, strategy: Strategy, price: SegmentPrice, links: timing.Links) -> list[dict[str, float]]:
+    def _activation_seconds(
+        self, strategy: Strategy, price: SegmentPrice, links: timing.Links
+    ) -> list[dict[str, float]]:
         """Of one run's collectives: those that are waited for, and those that may hide."""
         if (key := (price, links)) not in self._run_seconds:
             traffic = timing.by_weaving(self.cluster, _activation_traffic(strategy, price))

@@ -63,13 +63,20 @@ class Bounds:
         first = space.savings[0]
         self._remat: Remat = first.remat if first.layers is None else "none"  # no layer is faster under another
 
+    def for_width(self, strategy: Strategy) -> Floor:
+        """As `for_shape`, but from the probes of a mesh that splits rows in place of their length. Many share those."""
+        (runs_each, _), whole = (
+            self._least_runs(strategy),
+            {SHARING_AXES[-1]: strategy.row_ways // strategy.ep * strategy.cp},
+        )
+        by_rows = strategy.changed(**dict.fromkeys(SHARING_AXES, 1) | whole, cp=1)
+        return Floor(*self._scaled(by_rows, runs_each), 0, 0, 0)
+
     def for_shape(self, strategy: Strategy) -> Floor:
         """Knows how the model is split. It bounds all larger microbatch counts too."""
-        by_count = self._least_of(strategy)
-        runs_each = [min(own.runs[at] / count for count, own in by_count.items()) for at in range(len(self._depths))]
-        element_runs = self._element_runs(strategy, by_count[strategy.microbatches].runs)
-        stacks = partial(self._stacks, strategy, runs_each, [0] * len(runs_each), 1)
-        return Floor(*self._scaled(strategy, runs_each), 0, *element_runs, stacks)
+        runs_each, runs = self._least_runs(strategy)
+        element_runs = self._element_runs(strategy, runs)
+        return Floor(*self._scaled(strategy, runs_each), 0, *element_runs)
 
     def for_microbatches(self, strategy: Strategy) -> Floor:
         """Knows the microbatch count too."""
@@ -91,6 +98,12 @@ class Bounds:
         stacks = partial(self._stacks, strategy, [own / count for own in runs], ring_places, strategy.row_ways * count)
         stateless = self._pricer.stateless(replace(strategy, remat=self._remat))
         return Floor(*stateless, *self._element_runs(strategy, runs), stacks)
+
+    def _least_runs(self, strategy: Strategy) -> tuple[list[float], list[int]]:
+        """Of each stack's layers: for each microbatch, under any count of those; and in all, under this count."""
+        by_count = self._least_of(strategy)
+        each = [min([own.runs[at] / count for count, own in by_count.items()]) for at in range(len(self._depths))]
+        return each, by_count[strategy.microbatches].runs
 
     def _stacks(
         self, strategy: Strategy, runs_each: Sequence[float], ring_places: Sequence[int], parts: int, remat: Remat
@@ -161,6 +174,12 @@ class Bounds:
     def bare_price(self, strategy: Strategy, floor: Floor) -> Price:
         """The floor, with a state that costs nothing."""
         return self._price(strategy, floor, (1 - self._pricer.cluster.hardware.overlap) * floor.woven_seconds, 0)
+
+    def plain_price(self, strategy: Strategy, floor: Floor) -> Price:
+        """The floor, with the fastest sharing whose state may fit, as if all else did too with no saving."""
+        states = self._sharings_of(strategy)
+        seconds = self._together(strategy, floor).least_plain_seconds(states)
+        return self._price(strategy, floor, seconds, min([own.least_bytes for own in states]) - floor.other_bytes)
 
     def best_price(self, strategy: Strategy, floor: Floor) -> Price:
         """The floor, with the sharing and the saving that are fastest and may fit, or else with the smallest."""
@@ -286,7 +305,10 @@ class Bounds:
                         each_step += count * _gather_seconds(links, unit.each_step)
                 offloaded = math.inf if pricer.host_excess(far, far) else (held - far + copies) * _SLACK
                 offload_seconds = host_seconds(pricer.cluster, far)
-                yield StateFloor(sharing, int(held * _SLACK), offloaded, offload_seconds, each_step, *each_use)
+                kept = int(held * _SLACK)
+                yield StateFloor(
+                    sharing, kept, offloaded, int(min(kept, offloaded)), offload_seconds, each_step, *each_use
+                )
 
 
 def _gather_seconds(links: Links, traffic: Traffic) -> float:

@@ -8,6 +8,8 @@ from spmdplan.layout.strategy import Remat
 from spmdplan.planner.search.savings import Saving
 from spmdplan.planner.search.space import Sharing
 
+_MOST_TRIED = 2  # sharings whose savings are priced. More tighten a bound by less than they cost.
+
 
 class StackFloor(NamedTuple):
     """A bound on all of a step's runs of one stack's layers, under one remat policy."""
@@ -31,7 +33,8 @@ class Floor(NamedTuple):
     other_bytes: int
     element_runs: float  # the elements of a layer's weights on a device, times the runs of that layer, over all stacks
     expert_runs: float  # the same for the experts' weights, which take another route and are not among those
-    stacks: Callable[[Remat], list[StackFloor]]  # it traces the policy, so it is called only where memory is short
+    # It traces the policy, so it is called only where memory is short. A floor that knows no memory has none.
+    stacks: Callable[[Remat], list[StackFloor]] = lambda remat: []
 
 
 class StateFloor(NamedTuple):
@@ -40,16 +43,13 @@ class StateFloor(NamedTuple):
     sharing: Sharing
     state_bytes: int
     offloaded_bytes: float  # in place of those, if it is offloaded; infinite if the host cannot hold it
+    least_bytes: int  # of the two
     offload_seconds: float
     step_seconds: float
     run_seconds: float = 0  # of traffic, for each of `Floor.element_runs`
     handling_seconds: float = 0  # of casts and gradient sums, for each of those too
     expert_run_seconds: float = 0  # for each of `Floor.expert_runs`
     expert_handling_seconds: float = 0
-
-    @property
-    def least_bytes(self) -> int:
-        return int(min(self.state_bytes, self.offloaded_bytes))
 
 
 class _Trade(NamedTuple):
@@ -68,7 +68,8 @@ class Together:
     def __init__(self, floor: Floor, base: Remat, overlap: float, room_bytes: int, stage_layers: int) -> None:
         """`stage_layers` is the most that a stage may have."""
         self._floor, self._base, self._overlap, self._stage_layers = floor, base, overlap, stage_layers
-        self._room = room_bytes - floor.other_bytes
+        self._whole_room, self._room = room_bytes, room_bytes - floor.other_bytes
+        self._stacks: dict[Remat, list[StackFloor]] = {}
         self._trades: dict[tuple[object, ...], list[_Trade]] = {}
 
     def plain_seconds(self, state: StateFloor, more_cover: float = 0, more_sent: float = 0) -> float:
@@ -77,6 +78,9 @@ class Together:
         sent = state.run_seconds * runs + state.expert_run_seconds * expert_runs + woven + more_sent
         handled = state.handling_seconds * runs + state.expert_handling_seconds * expert_runs
         return state.step_seconds + sent + handled - self._overlap * min(sent, cover + more_cover + handled)
+
+    def least_plain_seconds(self, states: Sequence[StateFloor]) -> float:
+        return min([self.plain_seconds(own) for own in states if own.least_bytes <= self._whole_room], default=0)
 
     def seconds(self, state: StateFloor, saving: Saving) -> float:
         """Likewise under a saving, with the fewest layers that may make room. It is infinite if none do."""
@@ -95,13 +99,14 @@ class Together:
         return math.inf if excess > 1 else seconds + self.plain_seconds(state, cover, sent)
 
     def least_seconds(self, states: Sequence[StateFloor], savings: Sequence[Saving]) -> float:
-        """Of all their pairs."""
-        best = math.inf
-        for plain, _, state in sorted((self.plain_seconds(own), at, own) for at, own in enumerate(states)):
+        """A bound on all their pairs. Only the fastest states are tried with each saving, and the rest with none."""
+        best, ranked = math.inf, sorted((self.plain_seconds(own), at) for at, own in enumerate(states))
+        hopeful = ((plain, states[at]) for plain, at in ranked if states[at].least_bytes <= self._whole_room)
+        for tried, (plain, state) in enumerate(hopeful):
+            if best <= plain or (tried >= _MOST_TRIED and best < math.inf):
+                return min(best, plain)
             for saving in savings:
-                if best <= plain:
-                    return best
-                if not saving.offloads_state or plain + state.offload_seconds < best:
+                if best > plain + saving.offloads_state * state.offload_seconds:
                     best = min(best, self.seconds(state, saving))
         return best
 
@@ -117,7 +122,9 @@ class Together:
         if saving.remat == self._base and not saving.offloads_activations:
             return []
         if (key := (saving.remat, saving.offloads_activations, saving.is_fitted)) not in self._trades:
-            pairs = list(zip(self._floor.stacks(self._base), self._floor.stacks(saving.remat)))
+            for remat in {self._base, saving.remat} - self._stacks.keys():
+                self._stacks[remat] = self._floor.stacks(remat)
+            pairs = list(zip(self._stacks[self._base], self._stacks[saving.remat]))
             spared = max([old.working_bytes - new.working_bytes for old, new in pairs])
             trades = self._trades[key] = [_Trade(max(0, spared), 0, 0, 0, 1)]
             for at, (old, new) in enumerate(pairs):

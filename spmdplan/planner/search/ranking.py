@@ -23,6 +23,8 @@ from spmdplan.planner.search.space import Space
 ALTERNATIVES = 5
 TIE = 0.01  # of the fastest step: among strategies that near it, the one with the least `burden` wins
 
+_Children = Callable[[], Iterable["_Branch"]]
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -36,7 +38,7 @@ class Ranking:
 class _Branch:
     floor: Price
     size: int  # the strategies under it
-    children: Callable[[], Iterable["_Branch"]] | None = None  # None for one strategy at its exact price
+    children: _Children | None = None  # None for one strategy at its exact price
 
 
 def merit(price: Price) -> tuple[int, float]:
@@ -95,6 +97,7 @@ class Search:
         for branch in (*priced, *self._dropped, *(entry[-1] for entry in self._heap)):
             if branch.floor is not best:
                 eliminated[cause_of_loss(branch.floor, best)] += branch.size
+        self._heap.clear()  # Its branches point back here, and would otherwise wait for the garbage collector.
         return Ranking(best, sorted(alternatives, key=merit), eliminated.total() + 1, dict(eliminated.most_common()))
 
     def _roomiest_of_the_fastest(self) -> Price:
@@ -131,27 +134,38 @@ class Search:
         sizes = {count: each * len(chunks) * len(space.sharings(shape, count)) for count, chunks in batching.items()}
         first, size = replace(shape, microbatches=next(iter(batching))), sum(sizes.values())
 
+        def with_length() -> Iterator[_Branch]:
+            yield _Branch(bounds.bare_price(first, bounds.for_shape(first)), size, with_state)
+
         def with_state() -> Iterator[_Branch]:
             # One pass sums its gradients otherwise than several do. Of several, the fewest is the bound.
             fewest = [replace(shape, microbatches=count) for count in list(batching)[: 2 if first.is_one_pass else 1]]
             yield _Branch(
-                min((bounds.best_price(own, bounds.for_shape(own)) for own in fewest), key=merit), size, counts
+                min((bounds.plain_price(own, bounds.for_shape(own)) for own in fewest), key=merit), size, counts
             )
 
         def counts() -> Iterator[_Branch]:
             for count in batching:
                 strategy = replace(shape, microbatches=count)
-                floor = bounds.best_price(strategy, bounds.for_microbatches(strategy))
-                yield _Branch(floor, sizes[count], partial(self._schedules, strategy))
+                floor = bounds.for_microbatches(strategy)
+                yield self._in_two_steps(strategy, floor, sizes[count], partial(self._schedules, strategy))
 
-        return _Branch(bounds.bare_price(first, bounds.for_shape(first)), size, with_state)
+        return _Branch(bounds.bare_price(first, bounds.for_width(first)), size, with_length)
 
     def _schedules(self, shape: Strategy) -> Iterator[_Branch]:
         size = len(self._space.savings) * len(self._space.sharings(shape, shape.microbatches))
         for virtual_stages in self._space.batching(shape)[shape.microbatches]:
             strategy = replace(shape, virtual_stages=virtual_stages)
             floor = self._bounds.for_schedule(strategy)
-            yield _Branch(self._bounds.best_price(strategy, floor), size, partial(self._sharings, strategy, floor))
+            yield self._in_two_steps(strategy, floor, size, partial(self._sharings, strategy, floor))
+
+    def _in_two_steps(self, strategy: Strategy, floor: Floor, size: int, children: _Children) -> _Branch:
+        """What it costs to make room is worked out only for a branch that could win if that were free."""
+
+        def with_savings() -> Iterator[_Branch]:
+            yield _Branch(self._bounds.best_price(strategy, floor), size, children)
+
+        return _Branch(self._bounds.plain_price(strategy, floor), size, with_savings)
 
     def _sharings(self, strategy: Strategy, floor: Floor) -> Iterator[_Branch]:
         for state, price in self._bounds.prices(strategy, floor):
