@@ -8,7 +8,6 @@ import harness
 
 import spmdplan
 from spmdplan.layout.axes import MESH_AXES
-from spmdplan.layout.strategy import Strategy
 from spmdplan.report.plan import layout_text
 
 SP = {"sequence_parallel": True}
@@ -17,17 +16,18 @@ SP = {"sequence_parallel": True}
 Case = tuple[str, int, int, dict[str, Any]]
 
 
-def audited(device: str, case: Case) -> tuple[tuple[str, str, str], dict[str, Any]]:
+def audited(device: str, case: Case, precision: str = "bf16") -> tuple[tuple[str, str, str], dict[str, Any]]:
     """The cells that name a case in a table, and its audit by the device's own compiler."""
     preset, length, rows, pins = case
     config = {
         "model": {"preset": preset},
         "data": {"seq_len": length},
-        "train": {"global_batch": rows},
+        "train": {"global_batch": rows, "precision": precision},
         "cluster": {"device": device, "devices": math.prod(pins.get(axis, 1) for axis in MESH_AXES)},
         "parallel": harness.PLAIN | pins,
     }
-    audit = spmdplan.audit(config).to_dict()
+    result = spmdplan.audit(config)
+    audit = result.to_dict()
     if audit["compiler"] == "cpu":
         sys.exit(f"this needs an accelerator's compiler; standing in: {'; '.join(audit['stand_ins'])}")
-    return (preset, f"{rows} x {length}", layout_text(Strategy.of(**audit["layout"]))), audit
+    return (preset, f"{rows} x {length}", layout_text(result._report.strategy)), audit

@@ -22,8 +22,8 @@ class Cuts:
     """Each size of a part takes a trace, so only the coarsest cut is tried at first, and then those that win a search.
 
     A cut that fails rules out every finer one. Where blocks were found, a trace is of all the layers and takes seconds,
-    as one of several stacks may, so there the coarsest cut is tried only after another has failed. So it is for a config's
-    family, whose cuts seldom fail.
+    as one of several stacks may. There, and for a config's family, whose cuts seldom fail, the coarsest cut is tried
+    only after another has failed.
     """
 
     def __init__(
