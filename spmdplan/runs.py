@@ -140,6 +140,8 @@ def sample(
     tokenizer = reading.adapted(open_tokenizer(config.data.tokenizer), config.data.chat_template)
     if attached_devices(config.cluster)[0].platform == "cpu" and not overrides:  # simulated devices only slow it
         config = replace(config, cluster=config.cluster.model_copy(update={"devices": 1}))
+    if config.train.precision == "fp8":  # which only the training step uses
+        config = replace(config, train=config.train.model_copy(update={"precision": "bf16"}))
     job = job_of(config)
     model = job._objective.params(Portable(job._program).unpadded_params(stored.source(job._objective, overrides)))
     if "data.path" in (reading.example_keys or ()) and (template := template_of(config, tokenizer, reading)):
@@ -212,6 +214,8 @@ def _agreed_job(config: Config, plan: PathLike | None) -> Job:
     cluster, differences = hosts.together(lambda: attached_cluster(config.cluster))
     for line in differences:
         _say(f"Note: {line}.")
+    least = min(hosts.exchanged(cluster.hardware.host_memory_gib), key=lambda gib: gib or 0)
+    cluster = replace(cluster, hardware=cluster.hardware.model_copy(update={"host_memory_gib": least}))
     job = hosts.together(lambda: job_of(config, saved=None if plan is None else SavedPlan.read(plan), cluster=cluster))
     preflight.require_same_plan(report_of(job.plan))
     if not job.plan.fits:

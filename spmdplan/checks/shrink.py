@@ -6,14 +6,16 @@ padded still is.
 
 import math
 from dataclasses import asdict, replace
+from typing import NamedTuple
 
 from spmdplan.config.load import Config
 from spmdplan.config.schema import Pins
 from spmdplan.layout.axes import LENGTH, MESH_AXES, axes_that_split
 from spmdplan.layout.layout import Layout
+from spmdplan.layout.remat_layers import remat_places
 from spmdplan.layout.rules import divisors, ways
 from spmdplan.layout.strategy import Strategy
-from spmdplan.nn.stacks import runs_of
+from spmdplan.nn.stacks import Kinds, runs_of
 
 MAX_DEVICES = 32
 _MAX_PARAMETERS = 10**7
@@ -21,6 +23,11 @@ _MAX_TOKENS = 2**13
 _MAX_SCORES = 2**26  # the reference holds every layer's attention scores
 _RULE_AXES = axes_that_split(None)  # the planner picks the names that these split
 _SEQ_LEN = 160  # more than one block of the blockwise kernel
+
+
+class _Stack(NamedTuple):
+    layers: int
+    blocks: int
 
 
 def shrink(config: Config, layout: Layout, parameters: int) -> tuple[Config, list[str]]:
@@ -46,8 +53,9 @@ def shrink(config: Config, layout: Layout, parameters: int) -> tuple[Config, lis
             for run in runs_of(sizes.layer_kinds)
         ]
         sizes = sizes.with_layer_kinds(sum(runs, ()))
-        if _is_partial(strategy):  # some layers of a chunk follow remat, and some do not
-            small = replace(small, remat_layers=small.chunks)
+        if _is_partial(strategy):
+            count = _remat_layers(strategy, config.model.sizes.layer_kinds, small, sizes.layer_kinds)
+            small = replace(small, remat_layers=count)
         elif strategy.remat_layers:
             small = replace(small, remat_layers=None)
     if parameters > _MAX_PARAMETERS:  # a pinned rule can give any size any of the axes
@@ -78,6 +86,18 @@ def _settings(config: Config, strategy: Strategy) -> dict[str, object]:
 
 def _is_partial(strategy: Strategy) -> bool:
     return 0 < (strategy.remat_layers or 0) < (strategy.stage_layers or 0)
+
+
+def _remat_layers(strategy: Strategy, kinds: Kinds, small: Strategy, small_kinds: Kinds) -> int:
+    """A count under which all, some or none of each stack follow remat, as in the large run."""
+    large, few = ([_Stack(run.repeats, len(run.pattern)) for run in runs_of(own)] for own in (kinds, small_kinds))
+    depths, small_depths = (
+        remat_places(replace(own, remat_layers=None), of) for own, of in ((strategy, large), (small, few))
+    )
+    return small.chunks * sum(
+        stack.blocks * (small_depth if places == depth else min(places, 1))
+        for stack, places, depth, small_depth in zip(few, remat_places(strategy, large), depths, small_depths)
+    )
 
 
 def _reduced(size: int, target: int, modulus: int) -> int:

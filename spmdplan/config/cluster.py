@@ -16,11 +16,11 @@ from spmdplan.layout.cluster import (
     find_hardware,
     is_on_pcie,
     known_hardware,
-    machine_bytes,
     nearest_hardware,
     once_recognised,
     recognise,
 )
+from spmdplan.layout.host_memory import allowed_bytes
 from spmdplan.layout.mesh import (
     MAX_SIMULATED_DEVICES,
     Device,
@@ -28,7 +28,7 @@ from spmdplan.layout.mesh import (
     chosen_gpu_pool,
     cpu_devices,
     first_devices,
-    gpu_pool,
+    gpu_memory_limits,
     nodes_of,
     request_cpu_devices,
 )
@@ -52,7 +52,7 @@ def resolve_cluster(table: ClusterTable) -> Cluster:
         hardware, count = hardware or _hardware_of(_own(devices)), len(devices)
         if in_node := _node_size(devices):
             hardware = hardware.model_copy(update={"devices_per_node": in_node})
-        hardware = _on_this_host(hardware, devices)
+        hardware = _on_this_host(hardware, devices, named_hardware(table))
     else:
         count = table.devices
     changes = table.model_dump(include=set(DEVICE_KEYS), exclude_none=True)
@@ -82,18 +82,24 @@ def attached_cluster(table: ClusterTable) -> tuple[Cluster, list[str]]:
             f'the attached {kind} is priced as {hardware.name}, which is another card; use cluster.device = "auto"'
         )
     if table.host_memory_gib is None:
-        cluster = replace(cluster, hardware=_on_this_host(cluster.hardware, devices))
+        cluster = replace(cluster, hardware=_on_this_host(cluster.hardware, devices, named))
     return cluster, notes
 
 
-def _on_this_host(hardware: Hardware, devices: list[Device]) -> Hardware:
-    """With a device's share of the memory that the host really has. A GPU's neighbours may be other processes'."""
+def _on_this_host(hardware: Hardware, devices: list[Device], named: Hardware | None) -> Hardware:
+    """With a device's share of the memory that the job may use, unless the user's own file gives less.
+
+    A GPU's neighbours may be other processes'.
+    """
     if hardware.platform == "cpu":
         return hardware
     sharing = sum(device.process_index == jax.process_index() for device in devices)
     if hardware.platform == "gpu":
         sharing = max(sharing, min(len(devices), hardware.devices_per_host or hardware.devices_per_node))
-    return hardware.model_copy(update={"host_memory_gib": max(1, machine_bytes() // GIB // sharing)})
+    share: float = max(1, allowed_bytes() // GIB // sharing)
+    if named and named.host_memory_gib and named not in known_hardware().values():
+        share = min(share, named.host_memory_gib)
+    return hardware.model_copy(update={"host_memory_gib": share})
 
 
 def _node_size(devices: list[Device]) -> int | None:
@@ -114,7 +120,7 @@ def attached_devices(table: ClusterTable) -> list[Device]:
 
     if hardware is None and table.simulated_devices:
         request_cpu_devices(table.simulated_devices)
-    with gpu_pool((hardware or known_hardware()[_STAND_INS["gpu"]]).pool_fraction):
+    with gpu_memory_limits((hardware or known_hardware()[_STAND_INS["gpu"]]).pool_fraction):
         visible = jax.devices()
     platform, kind = visible[0].platform, visible[0].device_kind
     if hardware is None and platform == "cpu" and table.simulated_devices:

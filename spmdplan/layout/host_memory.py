@@ -1,15 +1,19 @@
 """Arrays that wait in the host's memory, and the slices in which they cross to the device."""
 
 import math
+import os
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding
 
+from spmdplan.layout.cluster import machine_bytes
 from spmdplan.layout.mesh import partition_spec
 from spmdplan.layout.rules import Shape, Spec
 
 _HOST, _DEVICE = "pinned_host", "device"
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # of control groups, in versions 2 and 1
 SLICE_ENTRIES = 2**23  # enough that a transfer's latency is small beside its time
 
 
@@ -30,6 +34,19 @@ def to_host(x: jax.Array) -> jax.Array:
 
 def to_device(x: jax.Array) -> jax.Array:
     return _moved(x, jax.memory.Space.Device, _DEVICE) if is_on_host(x) else x
+
+
+def allowed_bytes(root: Path = Path("/")) -> int:
+    """The host's memory, or less if a container or Slurm has put this process in a control group with a limit."""
+    limits, listing = [machine_bytes()], root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if name := _LIMIT_FILES.get(controllers):
+            for folder in (Path(group), *Path(group).parents):
+                path = root / "sys/fs/cgroup" / controllers / folder.relative_to("/") / name
+                if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return min(limits)
 
 
 def slice_rows(shape: Shape) -> int:

@@ -86,7 +86,7 @@ def chosen_gpu_pool() -> float | None:
 
 
 @contextlib.contextmanager
-def gpu_pool(fraction: float) -> Iterator[None]:
+def gpu_memory_limits(fraction: float) -> Iterator[None]:
     """If JAX starts inside this block, its pool is this share of a card, and it may pin all of the host's memory.
 
     The user's own settings stand. The environment is put back afterwards, so that no later plan or child process takes

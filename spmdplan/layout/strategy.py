@@ -13,6 +13,8 @@ Remat = Literal["none", "selective", "full"]
 ScheduleName = Literal["1f1b", "gpipe"]
 Offload = Literal["none", "optimizer", "activations", "both"]
 
+STATE_OFFLOADS, ACTIVATION_OFFLOADS = ("optimizer", "both"), ("activations", "both")
+
 MAX_VIRTUAL_STAGES = 1024
 
 
@@ -94,12 +96,12 @@ class Strategy:
     @property
     def offloads_state(self) -> bool:
         """Whether the trained weights' master copies and their moments wait in the host's memory."""
-        return self.offload in ("optimizer", "both")
+        return self.offload in STATE_OFFLOADS
 
     @property
     def offloads_activations(self) -> bool:
         """Whether what the layers that follow `remat` keep waits there."""
-        return self.offload in ("activations", "both")
+        return self.offload in ACTIVATION_OFFLOADS
 
     def runs_of(self, following: int, depth: int) -> list[tuple[range, Remat, bool]]:
         """The loops over a chunk's places, if so many follow `remat`: each with its policy, and whether it offloads."""

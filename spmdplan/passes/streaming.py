@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from spmdplan.passes.flat import Flattener, Node, Value, evaluate, nodes_for
 from spmdplan.passes.jaxprs import CUSTOM_CALLS, ELEMENTWISE, Equation, Jaxpr, body_key, opened
 
+# A pass runs on each device's own piece of the stored arrays, which leaves a sharding constraint nothing to decide.
 _UNCHANGED = ("sharding_constraint", "copy", "copy_p", "name", "stop_gradient")
 _BROADCAST = "broadcast_in_dim"
 
 
-class Stream(NamedTuple):
+class Pass(NamedTuple):
     """One pass over arrays of one owner.
 
     `function` takes a slice of each of `far` and then of `near`. It gives a slice of each of `replaced`, and then of
@@ -50,13 +51,16 @@ class Streamed:
 
     def __init__(self, program: Jaxpr, owners: Mapping[int, str]) -> None:
         self._inputs = [Value(var.aval.shape, var.aval.dtype) for var in opened(program).invars]
-        self._results, self._far = _Opener().flatten(program, self._inputs), owners
+        opener = _Opener()
+        self._results, self._far = opener.flatten(program, self._inputs), owners
+        effects = [node for node in opener.nodes if node.equation.effects]  # such as a callback that logs
+        needed = nodes_for([*self._results, *(value for node in effects for value in node.inputs)])
         self._owners = {self._inputs[at]: owner for at, owner in owners.items()}  # of all that is made from far values
         self._put_off: set[Node] = set()
         self._others: list[Node] = []
-        for node in nodes_for(self._results):
+        for node in dict.fromkeys(needed + effects):
             sources = {self._owners[value]: value.shape for value in node.inputs if value in self._owners}
-            shape = node.outputs[0].shape
+            shape = node.outputs[0].shape if node.outputs else ()
             is_entrywise = node.name in ELEMENTWISE and len(node.outputs) == 1 and not node.outputs[0].is_key
             if shape and is_entrywise and list(sources.values()) in ([], [shape]):
                 self._put_off.add(node)
@@ -72,7 +76,7 @@ class Streamed:
         near_results = (value for at, value in enumerate(self._results) if at not in self._far)
         return any(value in self._owners for value in (*near_results, *(v for n in self._others for v in n.inputs)))
 
-    def run(self, arguments: Sequence[Any], stream: Callable[[Stream], Sequence[jax.Array]]) -> list[Any]:
+    def run(self, arguments: Sequence[Any], stream: Callable[[Pass], Sequence[jax.Array]]) -> list[Any]:
         """`stream` carries out a pass, and returns the new far arrays and then the whole ones."""
         far = {self._inputs[at]: arguments[at] for at in self._far}
         whole = {value: x for value, x in zip(self._inputs, arguments) if value not in far}
@@ -90,7 +94,7 @@ class Streamed:
                 return evaluate(values, dict(zip(read + near, slices)))
 
             arrays = [far[own] for own in read], list(map(narrow, near)), [arguments[at] for at in due]
-            made = stream(Stream(owner, function, *arrays, [own.dtype for own in wanted]))
+            made = stream(Pass(owner, function, *arrays, [own.dtype for own in wanted]))
             results.update(zip(due, made))
             whole.update(zip(wanted, made[len(due) :]))
 

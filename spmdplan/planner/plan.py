@@ -220,7 +220,7 @@ def _candidate(price: Price) -> Candidate:
 def _memory(price: Price) -> Memory:
     by_kind = dict(price.memory_bytes)
     peak, reserve, capacity = by_kind.pop("peak"), by_kind.pop("reserve"), by_kind.pop("capacity")
-    return Memory(peak, reserve, capacity, by_kind, price.host_bytes, price.host_excess)
+    return Memory(peak, reserve, capacity, by_kind, price.host_bytes, price.host_needed, price.host_excess)
 
 
 def _collectives(pricer: Pricer, strategy: Strategy) -> tuple[PlannedCollective, ...]:

@@ -1,6 +1,7 @@
 """A strategy in a few words."""
 
 from spmdplan.layout.axes import AXIS_NAMES
+from spmdplan.layout.rules import ceil_div
 from spmdplan.layout.strategy import Strategy
 
 _SCHEDULE_NAMES = {"1f1b": "1F1B", "gpipe": "GPipe"}
@@ -19,11 +20,18 @@ def layout_text(strategy: Strategy) -> str:
         parts.append(_SCHEDULE_NAMES[strategy.schedule])
     if strategy.chunks > 1:
         parts.append(f"{strategy.chunks} virtual stages")
-    parts.append(f"remat {strategy.remat}")
-    if strategy.offload != "none":
+    some = _some_layers(strategy)
+    parts.append(f"remat {strategy.remat}{some if strategy.remat != 'none' else ''}")
+    if some and strategy.remat == "none" and strategy.offloads_activations:
+        parts.append(f"offload {'optimizer, and ' if strategy.offloads_state else ''}activations{some}")
+    elif strategy.offload != "none":
         parts.append(f"offload {strategy.offload}")
-    count, whole = strategy.remat_layers, strategy.stage_layers
-    if count is not None and count < (whole or 0) and (strategy.remat != "none" or strategy.offloads_activations):
-        share = f"{count} of a stage's {whole} layers" if strategy.pp > 1 else f"{count} of {whole} layers"
-        parts[-2 if strategy.offload == "optimizer" else -1] += f" in {share}"
     return ", ".join(parts)
+
+
+def _some_layers(strategy: Strategy) -> str:
+    """Empty where all the layers use the remat policy. Each chunk of a stage has as many that do."""
+    whole, chunks = strategy.stage_layers or 0, strategy.chunks
+    if strategy.remat_layers is None or (count := ceil_div(strategy.remat_layers, chunks) * chunks) >= whole:
+        return ""
+    return f" in {count} of a stage's {whole} layers" if strategy.pp > 1 else f" in {count} of {whole} layers"

@@ -107,7 +107,9 @@ def _memory(plan: PlanReport) -> Iterator[str]:
     rows = [(memory_label(kind), size(held), "") for kind, held in memory.by_kind.items() if held]
     rows.append(("peak", size(memory.peak), f"of {size(memory.capacity)}, less a reserve of {size(memory.reserve)}"))
     if memory.host:
-        rows.append(("offloaded", size(memory.host), "in the host's memory"))
+        rows.append(
+            ("offloaded", size(memory.host), f"in the host's memory, of which it needs {size(memory.host_needed)}")
+        )
     return table("Predicted memory on each device", rows, "<><")
 
 
@@ -184,7 +186,8 @@ def alternative_rows(plan: PlanReport) -> list[Row]:
 
 
 def eliminated_text(plan: PlanReport) -> str:
-    return "Lost: " + "; ".join(f"{count:,} to {cause}" for cause, count in plan.eliminated.items())
+    names = {HOST: "waiting on host"}
+    return "Lost: " + "; ".join(f"{count:,} to {names.get(cause, cause)}" for cause, count in plan.eliminated.items())
 
 
 def _alternatives(plan: PlanReport) -> Iterator[str]:

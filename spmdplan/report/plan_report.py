@@ -78,6 +78,7 @@ class Memory:
     capacity: int
     by_kind: Mapping[str, int]  # such as parameters and activations, which add up to the peak
     host: int = 0  # what it keeps in its host's memory, which is no part of the peak
+    host_needed: int = 0  # that, a checkpoint's copy of the state, and the system's share
     host_excess: int = 0  # by how much that memory is too small
 
     @property

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from spmdplan.layout.host_memory import to_device
 from spmdplan.layout.route import When
 from spmdplan.layout.rules import Spec
 from spmdplan.layout.schedule import IDLE, Schedule
@@ -29,7 +28,7 @@ from spmdplan.passes.partial_sums import with_joined_sums
 from spmdplan.passes.sequence_pins import with_sequence_pins
 from spmdplan.runtime.gradients import GradientSums
 from spmdplan.runtime.replicas import Microbatches, Replicas
-from spmdplan.runtime.rings import Keeping, Ring, put, take
+from spmdplan.runtime.rings import Keeping, Ring, put, take, take_to_device
 from spmdplan.runtime.split_vjp import Residuals, SplitVjp, on_row_pieces
 from spmdplan.runtime.stream import StreamLayout
 from spmdplan.runtime.ticks import Unit
@@ -242,7 +241,7 @@ class Layers:
     def _first_uses(self, index: Any) -> Weights:
         """One layer of each weight that the forward pass moves, as it is stored but on the device."""
         return {
-            path: jax.tree.map(lambda x: to_device(take(x, index)), self._weights[path]) for path in self._moved_once
+            path: jax.tree.map(lambda x: take_to_device(x, index), self._weights[path]) for path in self._moved_once
         }
 
     def _inputs(

@@ -10,12 +10,12 @@ from spmdplan.layout.host_memory import slice_rows, to_device, to_host
 from spmdplan.layout.mesh import partition_spec
 from spmdplan.layout.rules import Shape, Spec
 from spmdplan.ops.modes import Sharded, shard_offset
-from spmdplan.passes.streaming import Stream
+from spmdplan.passes.streaming import Pass
 
 Arrays = list[jax.Array]
 
 
-def in_slices(mode: Sharded, stream: Stream, shape: Shape, spec: Spec) -> Arrays:
+def in_slices(mode: Sharded, stream: Pass, shape: Shape, spec: Spec) -> Arrays:
     """Carries out a pass. Its far arrays are padded, as they are stored. `shape` is theirs without the padding."""
     far = list({id(x): x for x in (*stream.replaced, *stream.far)}.values())
     read = [[id(own) for own in far].index(id(x)) for x in stream.far]
@@ -43,7 +43,7 @@ def in_slices(mode: Sharded, stream: Stream, shape: Shape, spec: Spec) -> Arrays
 
 def fetched_as(mode: Sharded, x: jax.Array, dtype: Any, shape: Shape, spec: Spec) -> jax.Array:
     """A stored array on the device, without its padding. It is never there whole in its own dtype."""
-    return in_slices(mode, Stream("", lambda own: [own.astype(dtype)], [x], [], [], [dtype]), shape, spec)[0]
+    return in_slices(mode, Pass("", lambda own: [own.astype(dtype)], [x], [], [], [dtype]), shape, spec)[0]
 
 
 def _over_slices(

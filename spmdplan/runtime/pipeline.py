@@ -33,7 +33,7 @@ class StackCarry(NamedTuple):
 
     incoming: Stream  # on each stage, the last result of the stage before
     outgoing_gradient: Stream  # each stage's last input gradient, on its way to the stage before
-    ring: list[Ring]  # the residuals that wait for their backward pass
+    rings: list[Ring]  # the residuals that wait for their backward pass
     gradient_sums: Weights
     aux_sums: list[Aux]
 
@@ -142,10 +142,10 @@ class Pipeline:
 
         for index, (layers, kept, tick) in enumerate(zip(self._stacks, carry.stacks, by_stack)):
             x = tick.enters.apply(partial(enter, index), kept.incoming)
-            y, ring, aux_sums = tick.runs_forward.apply(
-                partial(layers.forward, tick.forward), x, kept.ring, kept.aux_sums
+            y, rings, aux_sums = tick.runs_forward.apply(
+                partial(layers.forward, tick.forward), x, kept.rings, kept.aux_sums
             )
-            stacks[index] = kept._replace(ring=ring, aux_sums=aux_sums)
+            stacks[index] = kept._replace(rings=rings, aux_sums=aux_sums)
             results.append(y)
 
         leaves = by_stack[-1].leaves
@@ -174,17 +174,17 @@ class Pipeline:
             return carry
         stacks, ends, is_pipelined = list(carry.stacks), carry.ends, self._strategy.pp > 1
         for index, layers in reversed(list(enumerate(self._stacks))):
-            tick, ring, sums = by_stack[index], stacks[index].ring, stacks[index].gradient_sums
+            tick, rings, sums = by_stack[index], stacks[index].rings, stacks[index].gradient_sums
             # In a pipeline, the next stack's gradient is that of the last tick. On one stage, it has just been made.
             dy = self._incoming_gradient(carry.stacks if is_pipelined else stacks, ends, index, tick)
             if self._strategy.is_one_pass:
                 dy, ends, sums = self._after_exit(dy, ends, sums)
             dx, sums = tick.runs_backward.apply(
-                partial(layers.backward, tick.backward, ring, self._side_cotangent), dy, sums
+                partial(layers.backward, tick.backward, rings, self._side_cotangent), dy, sums
             )
             # One stage has now used all its residuals, so it carries none into the next tick.
             stacks[index] = stacks[index]._replace(
-                outgoing_gradient=dx, ring=ring if is_pipelined else layers.empty_rings(), gradient_sums=sums
+                outgoing_gradient=dx, rings=rings if is_pipelined else layers.empty_rings(), gradient_sums=sums
             )
 
         def through_entry(sums: Weights) -> Weights:

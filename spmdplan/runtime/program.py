@@ -56,7 +56,12 @@ class Program:
 
         # The metrics' shardings are left open, so that an aux with rows stays split.
         step = partial(
-            jax.jit, self._step, in_shardings=(of_state, by_row), out_shardings=(of_state, None), donate_argnums=0
+            jax.jit,
+            self._step,
+            in_shardings=(of_state, by_row),
+            out_shardings=(of_state, None),
+            donate_argnums=0,
+            keep_unused=layout.strategy.offloads_state,  # or a host's array may be donated to a result on the device
         )
         self.options = known_options(layout.compiler_options, mesh)
         self.dropped_options = [name for name in layout.compiler_options if name not in self.options]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +55,7 @@ class Keeping:
         if not self.on_host:
             return [(jax.vmap(take, spmd_axis_name="pp") if self.stage_spec else take)(x, index) for x in residuals]
         each = (
-            self._on_each_stage(_take_from_host, x, index) if self.stage_spec else to_device(take(x, index))
+            self._on_each_stage(_take_from_host, x, index) if self.stage_spec else take_to_device(x, index)
             for x in residuals
         )
         return [self.pinned(x, has_places=False) for x in each]
@@ -81,6 +82,11 @@ class Keeping:
 
 def take(x: jax.Array, index: jax.Array, axis: int = 0) -> jax.Array:
     return jax.lax.dynamic_index_in_dim(x, index, axis, keepdims=False, allow_negative_indices=False)
+
+
+@partial(jax.jit, inline=True)  # op by op, JAX cannot leave a slice in the host's memory
+def take_to_device(x: jax.Array, index: jax.Array) -> jax.Array:
+    return to_device(take(x, index))
 
 
 def put(x: jax.Array, value: jax.Array, index: jax.Array, axis: int = 0) -> jax.Array:

@@ -5,14 +5,16 @@ import optax
 import pytest
 
 import spmdplan
+from spmdplan.api import job_of
 from spmdplan.checks.shrink import shrink
 from spmdplan.checks.verify import gradient_errors
 from spmdplan.config.load import load
+from spmdplan.layout.remat_layers import remat_places
 from spmdplan.layout.strategy import Strategy
 from spmdplan.ops.modes import current_mode
 from spmdplan.planner.plan import layout_of
 from spmdplan.runtime.gradients import GradientSums
-from support.tiny import Tiny, config, pinned, preset
+from support.tiny import PLAIN, Tiny, config, pinned, preset
 
 TABLES = config(model={"family": "gpt", "layers": 1}, cluster={"devices": 4}, parallel={"dp": 2, "tp": 2})
 
@@ -63,6 +65,14 @@ def test_a_shrunk_size_keeps_its_remainder_by_every_axis_that_a_rule_can_give_it
     tables["model"] |= {"vocab": 32002, "ffn": 11010, "hidden": 4097, "head_dim": 128}
     sizes = shrink(load(tables), layout_of(spmdplan.plan(tables)), parameters=7 * 10**9)[0].model.sizes
     assert (sizes.vocab, sizes.ffn, sizes.hidden) == (514, 130, 65)
+
+
+@pytest.mark.parametrize(("count", "places"), [(1, [1, 0]), (20, [1, 1]), (27, [1, 2])])
+def test_a_shrunk_run_recomputes_all_some_or_none_of_each_stack_as_the_large_one_does(count, places):
+    tables = preset("deepseek-v2-lite", 8, 8, **PLAIN | {"ep": 8, "remat": "full", "remat_layers": count})
+    small = job_of(shrink(load(tables), layout_of(spmdplan.plan(tables)), parameters=10**10)[0])
+    assert [stack.layers for stack in small._objective.stacks] == [1, 2]
+    assert remat_places(layout_of(small.plan).strategy, small._objective.stacks) == places
 
 
 def test_a_leaf_whose_true_gradient_is_zero_is_measured_against_the_whole():

@@ -10,8 +10,9 @@ from spmdplan.api import job_of
 from spmdplan.config.cluster import attached_cluster, attached_devices, resolve_cluster
 from spmdplan.config.load import load
 from spmdplan.config.schema import ClusterTable
+from spmdplan.layout import host_memory
 from spmdplan.planner.saved import SavedPlan
-from support.tiny import config
+from support.tiny import config, hardware_file
 
 
 @pytest.fixture
@@ -82,6 +83,30 @@ def test_training_plans_for_no_larger_slices_than_are_attached(slices, given, pl
     attach("TPU v5 lite", slices)
     cluster, notes = attached_cluster(ClusterTable(device="tpu-v5e", devices=128, devices_per_node=given))
     assert (cluster.hardware.devices_per_node, cluster.devices, bool(notes)) == (planned, 128, is_noted)
+
+
+@pytest.mark.parametrize(
+    ("listing", "limits", "gib"),
+    [
+        ("0::/job/step\n", {"job/memory.max": 2**30, "job/step/memory.max": "max"}, 1),
+        ("3:cpuset:/\n4:memory:/docker/unseen\n", {"memory/memory.limit_in_bytes": 2**31}, 2),
+        ("0::/\n", {}, 64),
+    ],
+)
+def test_the_hosts_memory_is_within_the_limit_of_any_control_group_above(listing, limits, gib, tmp_path, monkeypatch):
+    monkeypatch.setattr(host_memory, "machine_bytes", lambda: 64 * 2**30)
+    for name, text in {"proc/self/cgroup": listing, **{f"sys/fs/cgroup/{k}": v for k, v in limits.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    assert host_memory.allowed_bytes(tmp_path) == gib * 2**30
+
+
+def test_a_device_gets_its_share_of_the_hosts_memory_unless_the_user_says_otherwise(attach, monkeypatch):
+    attach("NVIDIA H100 80GB HBM3", (4,))
+    monkeypatch.setattr("spmdplan.config.cluster.allowed_bytes", lambda: 400 * 2**30)
+    tables = [{}, {"device": "h100", "devices": 4}, {"host_memory_gib": 300}]
+    tables += [{"device": hardware_file("h100", host_memory_gib=20)}]
+    assert [attached_cluster(ClusterTable(**own))[0].hardware.host_memory_gib for own in tables] == [100, 100, 300, 20]
 
 
 def test_training_refuses_a_plan_for_one_slice_on_two(attach, capsys):

@@ -83,8 +83,16 @@ def test_a_host_that_cannot_hold_the_state_and_a_checkpoints_copy_is_not_used():
     free = planned(ONE_CARD, cluster__host_memory_gib=128)
     assert not free["fits"] and free["memory_bytes"]["optimizer"] > 59 * GIB
     pinned = planned(ONE_CARD, cluster__host_memory_gib=128, parallel__offload="optimizer")
-    assert not pinned["fits"]
-    assert "use hosts with cluster.host_memory_gib = 200 for each device" in pinned["remedies"]
+    assert not pinned["fits"] and pinned["memory_bytes"]["peak"] < 70 * GIB
+    larger = "use hosts with cluster.host_memory_gib = 200 for each device"
+    assert larger in free["remedies"] and pinned["remedies"][-1] == larger
+    assert planned(ONE_CARD, cluster__host_memory_gib=200)["fits"]
+
+
+def test_a_pinned_count_keeps_the_planner_from_virtual_stages_that_would_round_it():
+    tables = preset("llama-3.1-8b", 4, 8, 4096, pp=4, remat="full")
+    assert planned(tables)["layout"]["virtual_stages"] % 2 == 0
+    assert planned(tables, parallel__remat_layers=3)["layout"]["virtual_stages"] in (1, 3)
 
 
 def test_offload_is_chosen_only_where_it_clearly_wins():

@@ -11,7 +11,7 @@ from spmdplan.layout import host_memory
 from support import mixed
 from support.layouts import check_layout
 from support.runs import curve, leaves, saved_steps
-from support.tiny import Tiny, config, hardware_file, pinned
+from support.tiny import PLAIN, Tiny, config, hardware_file, pinned
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +81,31 @@ def test_any_optimizer_gives_the_same_state_from_the_hosts_memory(optimizer, is_
     for ours, plain in zip(states["optimizer"], states["none"], strict=True):
         np.testing.assert_allclose(ours.astype(np.float32), plain.astype(np.float32), rtol=1e-5, atol=1e-7)
     assert any("reads whole weights" in note for note in job.plan.to_dict()["notes"]) == is_whole
+
+
+def test_an_offloaded_optimizer_keeps_its_callbacks_and_may_leave_some_state_unread():
+    seen = []
+    logging = optax.stateless(lambda updates, _: (jax.debug.callback(seen.append, updates["c"]), updates)[1])
+    shapes = {"a": (151, 7), "b": (7, 131), "c": (1,), "d": (1, 7), "e": ()}
+    job = spmdplan.parallelize(
+        lambda key: {name: jnp.ones(shape) / 3 for name, shape in shapes.items()},
+        lambda p, batch, key: jnp.square(jnp.tanh(p["a"][batch] * p["d"] @ p["b"]) * p["c"] * p["e"]).mean(),
+        optax.chain(logging, optax.adafactor(0.01)),
+        batch := np.zeros((2, 3), np.int32),
+        **pinned(offload="optimizer"),
+    )
+    state = job.init(jax.random.key(0))
+    for _ in range(2):
+        state, _ = job.step(state, batch)
+    jax.effects_barrier()
+    assert len(seen) == 2 and seen[0] > seen[1] > 0
+
+
+@pytest.mark.every_jax
+def test_op_by_op_a_layer_comes_from_the_host():
+    pins = PLAIN | {"offload": "both"}
+    tables = config(model={"layers": 1}, data={"synthetic": True}, train={"steps": 1, "jit": False}, parallel=pins)
+    assert curve(spmdplan.train(tables)) == pytest.approx([np.log(256)], abs=0.1)
 
 
 def test_an_offloaded_job_starts_from_weights_evaluates_saves_and_runs_op_by_op():

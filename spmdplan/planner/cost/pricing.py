@@ -55,6 +55,7 @@ class Price:
     seconds: dict[str, float]
     mesh_order: Axes = MESH_AXES
     host_bytes: int = 0
+    host_needed: int = 0  # the least share of a host's memory that has room for those
     host_excess: int = 0  # by how much the host's memory is too small
 
     @property
@@ -160,7 +161,9 @@ class Pricer:
         strategy = replace(strategy, stage_layers=stage_layers(strategy, self._stacks))
         price = self.priced(strategy, options[order], self._memory(strategy, uses, state), order)
         host_bytes = state.host_bytes + sum(use.kept_runs * use.offloaded_bytes for use in uses)
-        return replace(price, host_bytes=host_bytes, host_excess=self.host_excess(host_bytes, state.host_bytes))
+        needed = math.ceil((host_bytes + state.host_bytes) / (1 - HOST_RESERVE))
+        excess = self.host_excess(host_bytes, state.host_bytes)
+        return replace(price, host_bytes=host_bytes, host_needed=needed, host_excess=excess)
 
     def host_excess(self, host_bytes: float, state_bytes: float) -> int:
         """While a checkpoint is written, the host holds a second copy of the state."""

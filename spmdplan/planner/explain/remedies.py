@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import math
+from dataclasses import replace
 from typing import get_args
 
 from spmdplan.config.schema import Pins
@@ -11,7 +12,7 @@ from spmdplan.layout.axes import BATCH, LENGTH
 from spmdplan.layout.cluster import GIB
 from spmdplan.layout.rules import ceil_div, divisors
 from spmdplan.layout.strategy import Offload
-from spmdplan.planner.cost.pricing import HOST_RESERVE, Price, Pricer
+from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.search.limits import NO_LIMITS, Limits
 from spmdplan.planner.search.ranking import Search
 from spmdplan.planner.search.savings import is_pinned_whole, may_offload, may_offload_state
@@ -19,6 +20,7 @@ from spmdplan.planner.search.space import LeanSpace, may_redraw
 
 _MOST_DOUBLINGS = 10
 _MOST_TRIES, _MOST_BETWEEN, _MOST_COUNTS = 12, 4, 24  # each is a search
+_ENDLESS_GIB = 10**9
 _SHORTEST = 128  # a shorter row is no remedy that anyone would take
 
 
@@ -48,14 +50,26 @@ def remedies(pricer: Pricer, pins: Pins, nearest: Price, limits: Limits = NO_LIM
             found.append(f"use cluster.devices = {devices}{freed}")
     if length := _shorter_length(pricer, pins, limits):
         found.append(f"use data.seq_len = {length}")
-    if nearest.host_excess:
-        host = ((cluster.host_capacity_bytes or 0) + nearest.host_excess / (1 - HOST_RESERVE)) / GIB
-        found.append(f"use hosts with cluster.host_memory_gib = {math.ceil(host)} for each device")
-        if memory["peak"] <= pricer.room_bytes:
-            return found
+    if needed := _larger_host(pricer, pins, limits):
+        found.append(f"use hosts with cluster.host_memory_gib = {math.ceil(needed / GIB)} for each device")
+    if needed and nearest.host_excess:
+        return found
     usable = pricer.room_bytes / memory["capacity"] * cluster.hardware.pool_fraction
-    needed = (memory["peak"] + limits.headroom_bytes(nearest)) / usable
-    return [*found, f"use devices with {needed * 1.005 / GIB:.3g} GiB of memory".replace("e+0", "e")]
+    gib = (memory["peak"] + limits.headroom_bytes(nearest)) / usable * 1.005 / GIB
+    hosts = f", and cluster.host_memory_gib = {math.ceil(nearest.host_needed / GIB)}" if nearest.host_excess else ""
+    return [*found, f"use devices with {gib:.3g} GiB of memory{hosts}".replace("e+0", "e")]
+
+
+def _larger_host(pricer: Pricer, pins: Pins, limits: Limits) -> int | None:
+    """The bytes of a host's memory with which something fits. Activations may take many, so they come last."""
+    cluster = pricer.cluster
+    if pins.offload == "none" or not may_offload(cluster, limits):
+        return None
+    roomy = replace(cluster, hardware=cluster.hardware.model_copy(update={"host_memory_gib": _ENDLESS_GIB}))
+    pricer = Pricer(pricer.graph, roomy, pins.rules)
+    if (price := _fitting(pricer, pins, limits)) and not pins.offload:
+        price = _fitting(pricer, pins.model_copy(update={"offload": "optimizer"}), limits) or price
+    return price.host_needed if price else None
 
 
 def _obstacle_to_microbatches(pricer: Pricer, pins: Pins, limits: Limits) -> tuple[int, str] | None:
@@ -111,10 +125,14 @@ def _freed(pins: Pins, keys: list[str]) -> Pins:
 
 
 def _fits(pricer: Pricer, pins: Pins, limits: Limits) -> bool:
+    return _fitting(pricer, pins, limits) is not None
+
+
+def _fitting(pricer: Pricer, pins: Pins, limits: Limits) -> Price | None:
     with contextlib.suppress(InputError):
         while True:
             space = LeanSpace(pricer.graph, pricer.cluster, pins, may_redraw(pricer.graph, pins), limits)
             price = Search(pricer, space).any_that_fits()
             if not price or pricer.parts.try_cut(price.strategy, space.cuts):
-                return bool(price)
-    return False
+                return price
+    return None

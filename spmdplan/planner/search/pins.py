@@ -19,6 +19,7 @@ from spmdplan.layout.axes import (
     axes_that_split,
 )
 from spmdplan.layout.rules import divisors
+from spmdplan.layout.strategy import ACTIVATION_OFFLOADS
 from spmdplan.planner.cost.placement import dimensions_of
 
 
@@ -80,7 +81,7 @@ def _check_model(graph: Graph, pins: Pins) -> None:
         )
     if not graph.objective.stacks and pins.remat not in (None, "none"):
         raise InputError(f"parallel.remat = {pins.remat!r} {needs_stages}")
-    if not graph.objective.stacks and pins.offload in ("activations", "both"):
+    if not graph.objective.stacks and pins.offload in ACTIVATION_OFFLOADS:
         raise InputError(f"parallel.offload = {pins.offload!r} {needs_stages}")
     if pins.sequence_parallel and pins.tp != 1 and not (graph.names_length or graph.may_split_sequence):
         raise InputError(

@@ -41,10 +41,10 @@ class _Branch:
     children: _Children | None = None  # None for one strategy at its exact price
 
 
-def merit(price: Price) -> tuple[int, float]:
+def merit(price: Price) -> tuple[float, ...]:
     """Among those that fit, the fastest; if none does, the smallest. One that overfills the host comes last."""
     if price.host_excess:
-        return 2, price.host_excess
+        return 2, price.host_excess, _needed_bytes(price)
     return (0, price.step_seconds) if price.fits else (1, _needed_bytes(price))
 
 
@@ -60,7 +60,7 @@ def burden(price: Price) -> tuple[int, int]:
 class Search:
     def __init__(self, pricer: Pricer, space: Space) -> None:
         self._pricer, self._space, self._bounds = pricer, space, Bounds(pricer, space)
-        self._heap: list[tuple[tuple[int, float], int, _Branch]] = []
+        self._heap: list[tuple[tuple[float, ...], int, _Branch]] = []
         self._order = itertools.count()
         self._settled: set[tuple[int, ...]] = set()  # meshes whose other strategies are of no more interest
         self._dropped: list[_Branch] = []

@@ -10,7 +10,7 @@ from spmdplan.config.schema import Pins
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.remat_layers import layer_counts
-from spmdplan.layout.strategy import Offload, Remat, Strategy
+from spmdplan.layout.strategy import ACTIVATION_OFFLOADS, STATE_OFFLOADS, Offload, Remat, Strategy
 from spmdplan.planner.cost.pricing import Price, Pricer
 from spmdplan.planner.search.limits import NO_LIMITS, Limits
 
@@ -23,11 +23,11 @@ class Saving(NamedTuple):
 
     @property
     def offloads_state(self) -> bool:
-        return self.offload in ("optimizer", "both")
+        return self.offload in STATE_OFFLOADS
 
     @property
     def offloads_activations(self) -> bool:
-        return self.offload in ("activations", "both")
+        return self.offload in ACTIVATION_OFFLOADS
 
     def applied_to(self, strategy: Strategy) -> Strategy:
         return replace(strategy, remat=self.remat, remat_layers=self.layers, offload=self.offload)
@@ -49,7 +49,7 @@ class Saving(NamedTuple):
 def savings_for(graph: Graph, cluster: Cluster, pins: Pins, limits: Limits) -> list[Saving]:
     """All that the pins allow. The first is the fastest, and the last takes the least memory."""
     remats: Sequence[Remat] = [pins.remat] if pins.remat else get_args(Remat) if graph.stream else ["none"]
-    takes_all = pins.remat or pins.offload in ("activations", "both") or not limits.remats_by_layer
+    takes_all = pins.remat or pins.offload in ACTIVATION_OFFLOADS or not limits.remats_by_layer
     savings = []
     for offload, remat in itertools.product(offloads_for(graph, cluster, pins, limits), remats):
         saving = Saving(remat, offload, pins.remat_layers, is_fitted=False)
@@ -73,7 +73,7 @@ def may_offload(cluster: Cluster, limits: Limits) -> bool:
 
 def may_offload_state(cluster: Cluster, pins: Pins, limits: Limits = NO_LIMITS) -> bool:
     """On any number of such devices."""
-    return pins.offload in ("optimizer", "both") if pins.offload else may_offload(cluster, limits)
+    return pins.offload in STATE_OFFLOADS if pins.offload else may_offload(cluster, limits)
 
 
 def is_pinned_whole(pins: Pins, devices: int) -> bool:

@@ -25,6 +25,7 @@ from spmdplan.layout.axes import (
     axes_that_split,
 )
 from spmdplan.layout.cluster import Cluster
+from spmdplan.layout.remat_layers import stage_layers
 from spmdplan.layout.rules import ceil_div, divisors, ways
 from spmdplan.layout.strategy import MAX_VIRTUAL_STAGES, Offload, Strategy
 from spmdplan.planner.search.limits import NO_LIMITS, Limits
@@ -202,7 +203,11 @@ class Space:
     def _chunk_counts(self, pp: int) -> list[int]:
         if pp == 1 or not self._graph.may_interleave:
             return [1]
-        return sorted({count for layers in self._depths for count in _chunk_counts(ceil_div(layers, pp))})
+        counts = sorted({count for layers in self._depths for count in _chunk_counts(ceil_div(layers, pp))})
+        pinned = self.pins.remat_layers
+        if pinned and pinned < stage_layers(Strategy.of(pp=pp), self._graph.objective.stacks):
+            return [count for count in counts if pinned % count == 0]  # any other would round the pin up
+        return counts
 
     def _why_no_interleaving(self, shape: Strategy) -> str:
         pins, pp = self.pins, shape.pp
