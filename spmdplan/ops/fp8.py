@@ -127,9 +127,10 @@ class _Passes:
         rounded, dx_scale = self._rounded(dys, x_scale, scaled)
         terms, gradients = [], list[Any]()
         for product, given, weight, dy in zip(self._products, weights, scaled, rounded):
-            terms.append(self._matmuls.term(product, dy.for_input, weight.values))
+            for_input, for_weight = (self._matmuls.operand(product, own) for own in (dy.for_input, dy.for_weight))
+            terms.append(self._matmuls.term(product, for_input, weight.values))
             if product.is_trained:
-                gradient = self._matmuls.weight_gradient(product, x, dy.for_weight, jnp.float32) * dy.shift
+                gradient = self._matmuls.weight_gradient(product, x, for_weight, jnp.float32) * dy.shift
                 gradients.append(_as_gradient_of(given, gradient))
             else:
                 gradients.append(None)

@@ -65,6 +65,10 @@ class Matmuls:
     def weight_gradient(self, product: Product, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
         return product.weight_gradient(x, dy, dtype)
 
+    def operand(self, product: Product, dy: jax.Array) -> jax.Array:
+        """A result's gradient, split as `weight_gradient` and `term` take it. Each call may be a gather of its own."""
+        return dy
+
     def term(self, product: Product, dy: jax.Array, weight: jax.Array) -> _Term:
         return _Term(product, dy, weight)
 
@@ -91,12 +95,15 @@ class OnMesh(Matmuls):
 
     def weight_gradient(self, product: Product, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
         rows, inner, outer = product.specs(self.mode)
-        x, dy = self.mode.pin(x, rows + inner), self._for_matmul(product, dy)
-        return self.mode.pin(product.weight_gradient(x, dy, dtype), inner + outer)
+        return self.mode.pin(product.weight_gradient(self.mode.pin(x, rows + inner), dy, dtype), inner + outer)
+
+    def operand(self, product: Product, dy: jax.Array) -> jax.Array:
+        rows, _, outer = product.specs(self.mode)
+        return self.mode.pin(self.resting(dy, product.rows + product.outer), rows + outer)
 
     def term(self, product: Product, dy: jax.Array, weight: jax.Array) -> _Term:
         _, inner, outer = product.specs(self.mode)
-        return _Term(product, self._for_matmul(product, dy), self.mode.pin(weight, inner + outer))
+        return _Term(product, dy, self.mode.pin(weight, inner + outer))
 
     def input_gradient(self, terms: Sequence[_Term]) -> jax.Array:
         return _input_gradient(self.mode, terms)
@@ -106,10 +113,6 @@ class OnMesh(Matmuls):
 
     def like_rows(self, x: jax.Array, rows: Names, others: Names) -> jax.Array:
         return self.mode.pin(x, self.mode.rules.spec(rows + others)[: len(rows)])
-
-    def _for_matmul(self, product: Product, dy: jax.Array) -> jax.Array:
-        rows, _, outer = product.specs(self.mode)
-        return self.mode.pin(self.resting(dy, product.rows + product.outer), rows + outer)
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,7 @@ class Projection(FusedOp):
         x, weights = saved
         dweights, terms = [], []
         for product, weight, dy in zip(self.products, weights, dys):
+            dy = matmuls.operand(product, dy)
             terms.append(matmuls.term(product, dy, weight.astype(dy.dtype)))
             dweights.append(matmuls.weight_gradient(product, x, dy, weight.dtype) if product.is_trained else None)
         return matmuls.input_gradient(terms), dweights

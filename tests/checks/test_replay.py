@@ -10,6 +10,7 @@ NEGLIGIBLE = ("matmul_ramp", "launch_microseconds", "collective_microseconds", "
 ROUND = dict.fromkeys((*NEGLIGIBLE, "network_hop_microseconds"), 1e-9) | {
     "half_tflops": 1,
     "matmul_efficiency": 1,
+    "network_efficiency": 1,
     "attention_efficiency": 0.5,
     "memory_gb_per_second": 1000,
     "link_gb_per_second": 1,

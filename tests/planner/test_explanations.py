@@ -42,7 +42,7 @@ def test_the_axis_that_sends_least_is_the_one_that_crosses_the_network(microbatc
 
 
 def test_each_remedy_fits_when_it_is_taken():
-    tables = preset("llama-3.1-8b", 8, 8, length=65536, fsdp=8, remat="none")
+    tables = preset("llama-3.1-8b", 8, 8, length=65536, fsdp=8, remat="none", offload="none")
     remedies = spmdplan.plan(tables).to_dict()["remedies"]
     assert "free parallel.remat" in remedies
     [length] = [int(text.split()[-1]) for text in remedies if "data.seq_len" in text]
@@ -51,7 +51,9 @@ def test_each_remedy_fits_when_it_is_taken():
 
 def test_a_budget_gives_days_and_device_hours_for_each_count_compared():
     plan = spmdplan.plan(
-        preset("llama-3.1-8b", 24, 96, cluster={"memory_gib": 60}, tp=2), tokens="1.5T", compare=[96, 24, 2, 7]
+        preset("llama-3.1-8b", 24, 96, cluster={"memory_gib": 60}, tp=2, offload="none"),
+        tokens="1.5T",
+        compare=[96, 24, 2, 7],
     )
     document = plan.to_dict()
     seconds = 1.5e12 / (24 * document["tokens_per_second_per_device"])
@@ -72,10 +74,9 @@ def test_a_bad_budget_or_count_is_refused(question):
 
 
 def test_the_devices_advised_are_the_fewest_whole_nodes_that_fit():
-    for devices in (7, 8):
-        remedies = spmdplan.plan(preset("llama-3.1-70b", devices, 512, 8192)).to_dict()["remedies"]
-        assert "use cluster.devices = 24" in remedies
-    assert [spmdplan.plan(preset("llama-3.1-70b", count, 512, 8192)).fits for count in (16, 24)] == [False, True]
+    plans = {n: spmdplan.plan(preset("llama-3.1-70b", n, 512, 8192, offload="none")) for n in (7, 8, 16, 24)}
+    assert all("use cluster.devices = 24" in plans[count].to_dict()["remedies"] for count in (7, 8))
+    assert [plans[count].fits for count in (16, 24)] == [False, True]
 
 
 def test_a_plan_that_is_under_1_percent_faster_loses_to_one_with_more_free_memory():

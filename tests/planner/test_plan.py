@@ -6,6 +6,7 @@ import pytest
 
 import spmdplan
 from spmdplan.planner.plan import report_of
+from spmdplan.planner.search.ranking import TIE
 from support.tiny import AXES, PLAIN, config, preset
 
 GIB = 2**30
@@ -55,7 +56,8 @@ def test_mfu_counts_causal_flops_as_the_textbook_does(plan):
 
 def test_runners_up_are_slower_and_differ_in_their_mesh(plan):
     everyone = [plan, *plan["alternatives"]]
-    assert [p["step_seconds"] for p in everyone] == sorted(p["step_seconds"] for p in everyone)
+    best, *others = (p["step_seconds"] for p in everyone)
+    assert others == sorted(others) and best <= others[0] * (1 + TIE)  # a near tie goes to the one with more room
     assert len({tuple(p["layout"][axis] for axis in AXES) for p in everyone}) == 6
 
 

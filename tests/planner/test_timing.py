@@ -14,14 +14,14 @@ def gb_per_second(kind, axis, hardware=H100, **sizes):
 
 def test_a_group_runs_at_the_slowest_link_that_it_crosses():
     assert gb_per_second("all-gather", "tp", tp=8, dp=2) == pytest.approx(360 * 8 / 7)
-    assert gb_per_second("all-gather", "dp", tp=8, dp=2) == pytest.approx(50 * 2)
-    assert gb_per_second("all-reduce", "dp", tp=8, dp=2) == pytest.approx(50)
-    assert gb_per_second("collective-permute", "pp", tp=8, pp=2) == pytest.approx(50)
+    assert gb_per_second("all-gather", "dp", tp=8, dp=2) == pytest.approx(0.85 * 50 * 2)
+    assert gb_per_second("all-reduce", "dp", tp=8, dp=2) == pytest.approx(0.85 * 50)
+    assert gb_per_second("collective-permute", "pp", tp=8, pp=2) == pytest.approx(0.85 * 50)
 
 
 def test_a_group_that_holds_whole_nodes_has_all_their_network_links():
     slow = H100.model_copy(update={"network_gbit": 100})
-    assert gb_per_second("all-gather", "fsdp", slow, fsdp=32) == pytest.approx(8 * 12.5 * 4 / 3)
+    assert gb_per_second("all-gather", "fsdp", slow, fsdp=32) == pytest.approx(0.85 * 8 * 12.5 * 4 / 3)
 
 
 def test_a_group_that_straddles_two_nodes_crosses_the_network():

@@ -30,7 +30,8 @@ def test_a_run_resumes_under_its_saved_plan_and_hardware_file_to_the_losses_that
     assert saved_steps("run") == [2, 4, 5] and not Path("run.earlier-1").exists()
     saved, ran = json.loads(Path("plan.json").read_text()), run.plan.to_dict()
     ran["mesh_order"].remove("ep")  # an axis that came later
-    assert (ran["layout"], ran["mesh_order"]) == (saved["layout"] | {"ep": 1}, saved["mesh_order"])
+    later = {"ep": 1, "remat_layers": 2, "offload": "none"}
+    assert (ran["layout"], ran["mesh_order"]) == (saved["layout"] | later, saved["mesh_order"])
     assert {path: own["spec"] for path, own in ran["shardings"].items()} == saved["specs"]
 
 

@@ -158,13 +158,13 @@ def test_the_remat_policy_decides_which_matmuls_run_twice(remat, passes):
 @pytest.mark.every_jax
 def test_the_ring_holds_what_the_plan_says_and_no_weight(remat, monkeypatch):
     rings = []
-    empty_ring = Layers.empty_ring
-    monkeypatch.setattr(Layers, "empty_ring", lambda self: rings.append(empty_ring(self)) or rings[-1])
+    empty_rings = Layers.empty_rings
+    monkeypatch.setattr(Layers, "empty_rings", lambda self: rings.append(empty_rings(self)) or rings[-1])
     sizes = {}
     for tiny in (Tiny("llama", dtype="bfloat16"), Tiny("llama", dtype="bfloat16", rows=32)):
         job = tiny.job(optax.sgd(0.1), pp=2, microbatches=4, remat=remat)
         job._program.lowered()
-        sizes[tiny.rows] = sum(x.size * x.dtype.itemsize for x in rings[-1].residuals) / 2
+        sizes[tiny.rows] = sum(x.size * x.dtype.itemsize for x in rings[-1][0].residuals) / 2
     # A weight would not grow with the rows. The plan's figure also has the batch and three streams in it.
     assert sizes[32] == pytest.approx(2 * sizes[16], rel=0.005)
     others = 32 * 16 * 9 + 3 * 8 * 16 * 32 * 2
