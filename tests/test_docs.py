@@ -41,11 +41,12 @@ def test_the_readmes_ten_lines_shard_a_model_with_no_annotations():
 
 
 @pytest.mark.slow
-def test_the_readmes_commands_run_and_the_last_prints_what_it_shows():
+def test_the_readmes_commands_run_and_the_plan_is_what_it_shows():
     lines = "".join(blocks("README.md", "sh")).replace("\\\n", " ").splitlines()
+    printed = {}
     for words in (shlex.split(line, comments=True) for line in lines if line.startswith("spmdplan")):
-        printed = output_of("-m", *words, *["--set", "train.steps=2"] * (words[1] == "train"))
-    assert printed.startswith(*blocks("README.md", "text"))
+        printed[words[1]] = output_of("-m", *words, *["--set", "train.steps=2"] * (words[1] == "train"))
+    assert printed["plan"].startswith(*blocks("README.md", "text"))
 
 
 @pytest.mark.slow

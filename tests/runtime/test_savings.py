@@ -24,7 +24,7 @@ def in_host_memory(tree):
     return [x.sharding.memory_kind == "pinned_host" for x in jax.tree.leaves(tree) if x.ndim]
 
 
-@pytest.mark.every_jax
+@pytest.mark.slow
 def test_one_pass_brings_each_padded_layer_from_the_host_in_order():
     pins = {"dp": 2, "tp": 2, "zero": 1, "remat": "selective", "remat_layers": 2, "offload": "both"}
     check_layout(Tiny("gpt", layers=3, vocab=67, ffn=49), device=hardware_file(orders_collectives=True), **pins)
