@@ -52,8 +52,8 @@ def test_a_cost_is_the_device_hours_at_that_kinds_price_and_carries_the_range(co
     for device, price in {"h100": 2.5, "l4": 0.5}.items():
         budget, memory = rows[device]["budget"], rows[device]["memory_bytes"]
         assert budget["cost"] == pytest.approx(budget["days"] * 24 * rows[device]["devices"] * price)
-        assert budget["cost_range"] == pytest.approx([0.765 * budget["cost"], 1.235 * budget["cost"]])
-        assert budget["days_range"] == pytest.approx([0.765 * budget["days"], 1.235 * budget["days"]])
+        assert budget["cost_range"] == pytest.approx([0.811 * budget["cost"], 1.189 * budget["cost"]])
+        assert budget["days_range"] == pytest.approx([0.811 * budget["days"], 1.189 * budget["days"]])
         assert rows[device]["spare_bytes"] == memory["capacity"] - memory["reserve"] - memory["peak"]
     assert rows["tpu-v7"]["budget"]["cost"] is None
 
