@@ -40,7 +40,7 @@ def planner(tables):
     [
         (preset("llama-3.2-1b", 1, 16, remat="none", cp=1), 40),
         pytest.param(preset("llama-3.1-8b", 1, 24, device="h100-nvl", tp=2), 64, marks=pytest.mark.slow),
-        pytest.param(preset("mixtral-8x7b", 1, 32, device="tpu-v5p", cp=1), 320, marks=pytest.mark.slow),
+        pytest.param(preset("mixtral-8x7b", 1, 32, device="tpu-v5p", cp=1, pp=1), 320, marks=pytest.mark.slow),
     ],
 )
 def test_the_count_found_is_the_least_of_all_that_planning_each_would_give(tables, most):
