@@ -91,7 +91,15 @@ class OnMesh(Matmuls):
     mode: Sharded
 
     def multiply(self, product: Product, x: jax.Array, weight: jax.Array) -> jax.Array:
-        return _multiply(self.mode, product, x, weight)
+        """Where the runtime orders collectives, the reduction is written apart from its matmul."""
+        rows, inner, outer = product.specs(self.mode)
+        x, weight = self.mode.pin(x, rows + inner), self.mode.pin(weight, inner + outer)
+        if not (self.mode.ordered and axes_of(inner)):
+            return product.multiply(x, weight)
+        shape = (*x.shape[: len(rows)], *weight.shape[len(inner) :])
+        return self.mode.summed(
+            product.multiply, [(x, rows + inner), (weight, inner + outer)], axes_of(inner), shape, rows + outer
+        )
 
     def weight_gradient(self, product: Product, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
         rows, inner, outer = product.specs(self.mode)
@@ -126,13 +134,14 @@ class Projection(FusedOp):
 
     def declared(self, chip: Chip, x: jax.Array, weights: Arrays) -> Arrays:
         """The planner prices plain matmuls by itself, so only the backward pass needs spelling out."""
-        return self._run(Matmuls(), x, weights)
+        return with_gradient(*self._passes(Matmuls()), x, weights)
 
     def sharded(self, mode: Sharded, x: jax.Array, weights: Arrays) -> Arrays:
-        return self._run(OnMesh(mode), x, weights)
+        return with_gradient(*self._passes(OnMesh(mode)), x, weights)
 
-    def _run(self, matmuls: Matmuls, x: jax.Array, weights: Arrays) -> Arrays:
-        return with_gradient(partial(self._forward, matmuls), partial(self._backward, matmuls), x, weights)
+    def _passes(self, matmuls: Matmuls) -> tuple[partial[Any], partial[Any]]:
+        """JAX records only ten frames of each operation, and an audit needs the model's line to be among them."""
+        return partial(self._forward, matmuls), partial(self._backward, matmuls)
 
     def _forward(self, matmuls: Matmuls, x: jax.Array, weights: Arrays) -> tuple[Arrays, _Saved]:
         pairs = zip(self.products, weights)
@@ -147,18 +156,6 @@ class Projection(FusedOp):
             terms.append(matmuls.term(product, dy, weight.astype(dy.dtype)))
             dweights.append(matmuls.weight_gradient(product, x, dy, weight.dtype) if product.is_trained else None)
         return matmuls.input_gradient(terms), dweights
-
-
-def _multiply(mode: Sharded, product: Product, x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Where the runtime orders collectives, the reduction is written apart from its matmul."""
-    rows, inner, outer = product.specs(mode)
-    x, weight = mode.pin(x, rows + inner), mode.pin(weight, inner + outer)
-    if not (mode.ordered and axes_of(inner)):
-        return product.multiply(x, weight)
-    shape = (*x.shape[: len(rows)], *weight.shape[len(inner) :])
-    return mode.summed(
-        product.multiply, [(x, rows + inner), (weight, inner + outer)], axes_of(inner), shape, rows + outer
-    )
 
 
 def _added(terms: Sequence[_Term]) -> jax.Array:
