@@ -159,8 +159,7 @@ def test_a_wheel_and_git_install_the_same_and_it_trains_the_example_outside_the_
 
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     run("other/bin/spmdplan", "init", env=clean)
-    trained = run("env/bin/spmdplan", "train", "--config", "llama.toml", "--set", "train.steps=60", env=clean)
-    assert "on 8 x cpu" in trained.stdout
+    assert "on 8 x cpu" in run("env/bin/spmdplan", "train", "--config", "llama.toml", env=clean).stdout
     losses = [json.loads(line)["loss"] for line in Path("runs/llama/metrics.jsonl").read_text().splitlines()]
     assert losses[0] == pytest.approx(5.5, abs=0.15)
-    assert max(losses[-10:]) < 3.6
+    assert max(losses[-10:]) < 2.8
