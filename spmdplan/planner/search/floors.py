@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from spmdplan.layout.strategy import Remat
+from spmdplan.layout.strategy import ACTIVATION_OFFLOADS, STATE_OFFLOADS, Remat
 from spmdplan.planner.search.savings import Saving
 from spmdplan.planner.search.space import Sharing
 
@@ -85,7 +85,9 @@ class Together:
     def seconds(self, state: StateFloor, saving: Saving) -> float:
         """Likewise under a saving, with the fewest layers that may make room. It is infinite if none do."""
         held, seconds = (
-            (state.offloaded_bytes, state.offload_seconds) if saving.offloads_state else (state.state_bytes, 0)
+            (state.offloaded_bytes, state.offload_seconds)
+            if saving.offload in STATE_OFFLOADS
+            else (state.state_bytes, 0)
         )
         excess = held - self._room
         cover = sent = 0.0
@@ -106,22 +108,25 @@ class Together:
             if best <= plain or (tried >= _MOST_TRIED and best < math.inf):
                 return min(best, plain)
             for saving in savings:
-                if best > plain + saving.offloads_state * state.offload_seconds:
+                if best > plain + (saving.offload in STATE_OFFLOADS) * state.offload_seconds:
                     best = min(best, self.seconds(state, saving))
         return best
 
     def least_bytes(self, states: Sequence[StateFloor], savings: Sequence[Saving]) -> int:
         def of(saving: Saving) -> float:
-            state = min([own.offloaded_bytes if saving.offloads_state else own.state_bytes for own in states])
+            state = min(
+                [own.offloaded_bytes if saving.offload in STATE_OFFLOADS else own.state_bytes for own in states]
+            )
             return state - sum([max(0, trade.freed_bytes) for trade in self._trades_of(saving)])
 
         return int(min(2.0**62, self._floor.other_bytes + min(map(of, savings))))
 
     def _trades_of(self, saving: Saving) -> list[_Trade]:
         """In the order in which layers come to follow it."""
-        if saving.remat == self._base and not saving.offloads_activations:
+        is_offloaded = saving.offload in ACTIVATION_OFFLOADS
+        if saving.remat == self._base and not is_offloaded:
             return []
-        if (key := (saving.remat, saving.offloads_activations, saving.is_fitted)) not in self._trades:
+        if (key := (saving.remat, is_offloaded, saving.is_fitted)) not in self._trades:
             for remat in {self._base, saving.remat} - self._stacks.keys():
                 self._stacks[remat] = self._floor.stacks(remat)
             pairs = list(zip(self._stacks[self._base], self._stacks[saving.remat]))
@@ -132,7 +137,7 @@ class Together:
                     share = float(not saving.is_fitted)
                 else:  # Rounding may leave a later stack none of them.
                     share = 0 if at else min(1, saving.layers * new.layer_share)
-                trades.append(_trade(old, new, saving.offloads_activations, share))
+                trades.append(_trade(old, new, is_offloaded, share))
         return self._trades[key]
 
 

@@ -21,14 +21,6 @@ class Saving(NamedTuple):
     layers: int | None  # that follow it; None for all
     is_fitted: bool  # if so, only as many follow it as must
 
-    @property
-    def offloads_state(self) -> bool:
-        return self.offload in STATE_OFFLOADS
-
-    @property
-    def offloads_activations(self) -> bool:
-        return self.offload in ACTIVATION_OFFLOADS
-
     def applied_to(self, strategy: Strategy) -> Strategy:
         return replace(strategy, remat=self.remat, remat_layers=self.layers, offload=self.offload)
 
@@ -52,9 +44,9 @@ def savings_for(graph: Graph, cluster: Cluster, pins: Pins, limits: Limits) -> l
     takes_all = pins.remat or pins.offload in ACTIVATION_OFFLOADS or not limits.remats_by_layer
     savings = []
     for offload, remat in itertools.product(offloads_for(graph, cluster, pins, limits), remats):
-        saving = Saving(remat, offload, pins.remat_layers, is_fitted=False)
-        saves_by_layer = remat != "none" or saving.offloads_activations
-        savings.append(saving._replace(is_fitted=saves_by_layer and not takes_all and pins.remat_layers is None))
+        saves_by_layer = remat != "none" or offload in ACTIVATION_OFFLOADS
+        is_fitted = saves_by_layer and not takes_all and pins.remat_layers is None
+        savings.append(Saving(remat, offload, pins.remat_layers, is_fitted))
     return savings
 
 
