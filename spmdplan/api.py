@@ -225,5 +225,4 @@ def job_of(
 def _objective(arguments: Mapping[str, Any]) -> Objective:
     objective = Objective(**arguments)
     objective.is_family = True
-    objective.is_layerwise = True  # as each of a config's optimizers is
     return objective

@@ -157,7 +157,7 @@ class Graph:
     @cached_property
     def may_interleave(self) -> bool:
         """Whether the optimizer allows the reordering of layers that virtual stages need."""
-        return self.objective.is_layerwise or treats_layers_alike(self.objective)
+        return treats_layers_alike(self.objective)
 
     @cached_property
     def unreached(self) -> list[str]:

@@ -41,8 +41,7 @@ class Objective:
     """
 
     is_found = False  # whether its parts and weights come from its trace, as in `found/`
-    is_layerwise = False  # whether the optimizer is known to treat all layers alike, so that no trace need show it
-    is_family = False  # whether it is a config's
+    is_family = False  # whether it is a config's, whose optimizers are known, so that no trace need examine them
     doubt: str | None = None  # why no blocks were found, if they were looked for
 
     def __init__(
