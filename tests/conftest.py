@@ -30,6 +30,19 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
 
+def pytest_configure(config):
+    """Each worker keeps to its own cores, where XLA's and PyTorch's threads spin less. Launchers need them all."""
+    worker = getattr(config, "workerinput", None)
+    if worker and hasattr(os, "sched_setaffinity") and config.option.markexpr != "isolated":
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, cores[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]] or cores)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: "usual_compiler" not in item.fixturenames)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _share_compiled_programs(tmp_path_factory):
     """One cache for all the workers of this run, and none for the next. `train` respects it."""

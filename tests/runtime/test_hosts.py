@@ -23,7 +23,7 @@ TABLES = config(
     optimizer={"decay": "constant", "lr": 0.01},
 )
 SHARED = TABLES | {"cluster": {"device": "cpu", "devices": 4}, "parallel": PLAIN | {"fsdp": 4}}
-ENDLESS = "--set", "train.steps=1000000", "--set", "train.save_every=1000000"
+ENDLESS = SHARED | {"model": config()["model"], "train": TABLES["train"] | {"steps": 10**6, "save_every": 10**6}}
 
 
 def free_address():
@@ -78,7 +78,7 @@ def test_two_processes_train_experts_with_a_bias_in_a_pipeline_as_one_does(pair)
 def test_sigterm_to_one_stops_all_at_the_same_step_and_they_resume(pair):
     steps = 0
     for _ in range(2):
-        first, second = pair(SHARED, *ENDLESS)
+        first, second = pair(ENDLESS)
         wait_for(has_steps("out", steps + 3), first, second)
         second.terminate()
         messages = ended(first, 75), ended(second, 75)
@@ -89,7 +89,7 @@ def test_sigterm_to_one_stops_all_at_the_same_step_and_they_resume(pair):
 
 @pytest.mark.slow
 def test_a_dead_peer_ends_the_other_with_its_cause(pair):
-    first, second = pair(SHARED, *ENDLESS)
+    first, second = pair(ENDLESS)
     wait_for(has_steps("out", 3), first, second)
     second.kill()
     ended(second, -signal.SIGKILL)
@@ -123,7 +123,7 @@ def test_hosts_with_other_software_are_stopped_before_any_device_starts(pair):
 
 @pytest.mark.slow
 def test_a_host_that_freezes_is_named_with_what_it_did_and_the_others_end(pair):
-    first, second = pair(SHARED, *ENDLESS, "--set", "train.stall_seconds=8")
+    first, second = pair(ENDLESS, "--set", "train.stall_seconds=8")
     wait_for(has_steps("out", 3), first, second)
     second.send_signal(signal.SIGSTOP)
     last = ended(first, 1).splitlines()[-1]
