@@ -142,9 +142,10 @@ def test_neither_what_a_neighbour_holds_nor_how_long_it_is_changes_a_documents_l
     ("family", "pins"),
     [
         ("llama", {"cp": 2, "pp": 2, "tp": 2, "microbatches": 4, "remat": "selective"}),
-        pytest.param("gpt", {"cp": 4, "pp": 2, "virtual_stages": 2, "microbatches": 2}, marks=pytest.mark.slow),
+        ("gpt", {"cp": 4, "pp": 2, "virtual_stages": 2, "microbatches": 2}),
     ],
 )
+@pytest.mark.slow
 def test_under_cp_and_pp_the_gradients_are_those_of_one_device(family, pins):
     check_layout(Packed(family, layers=4), **pins)
 

@@ -85,6 +85,7 @@ def test_a_layout_gathers_weights_in_fp8_and_rounds_as_one_device_does():
     assert printed_traffic(collectives)[key] == printed_traffic(jobs[0].plan.to_dict()["collectives"])[key] > 0
 
 
+@pytest.mark.slow
 def test_verify_checks_the_scales_and_says_that_it_leaves_out_the_rounding(monkeypatch):
     tables = config(cluster={"devices": 4}, parallel=PLAIN | {"dp": 2, "zero": 1, "tp": 2, "sequence_parallel": True})
     verification = spmdplan.verify(tables, FP8)

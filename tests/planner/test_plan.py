@@ -153,6 +153,7 @@ def test_when_nothing_fits_the_smallest_comes_back_with_a_device_count_that_does
     assert planned("llama-3.1-70b", int(plan["remedies"][0].split()[-1]), 8)["fits"]
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_chosen_for_a_large_model_over_a_slow_network():
     plan = planned("llama-3.1-70b", 32, 128, cluster={"network_gbit": 25})
     assert plan["fits"] and plan["layout"]["pp"] > 1

@@ -79,7 +79,7 @@ def cases(*rows):
 
 
 @cases(
-    (TINY, {"ep": 4, "remat": "full"}),  # which 6 experts do not divide
+    (TINY, {"ep": 4, "remat": "full"}, slow),  # which 6 experts do not divide
     (TINY, {"ep": 2, "dp": 2, "tp": 2, "zero": 1, "microbatches": 2}, slow),
     (TINY, {"fsdp": 2, "remat": "selective"}, slow),
     (RICH, {"ep": 2, "fsdp": 2, "tp": 2, "sequence_parallel": True}),

@@ -25,7 +25,7 @@ def named(pins):
     [
         pytest.param(UNEVEN, {"pp": 4, "microbatches": 8}, marks=pytest.mark.slow),
         (UNEVEN, {"pp": 4, "microbatches": 2, "remat": "full"}),
-        pytest.param(UNEVEN, {"pp": 3, "microbatches": 4, "schedule": "gpipe", "tp": 2}, marks=pytest.mark.every_jax),
+        pytest.param(UNEVEN, {"pp": 3, "microbatches": 4, "schedule": "gpipe", "tp": 2}, marks=pytest.mark.slow),
         (UNEVEN, {"pp": 2, "microbatches": 4, "virtual_stages": 3, "fsdp": 2, "remat": "selective"}),
         (UNEVEN, {"pp": 2, "microbatches": 2, "virtual_stages": 2, "schedule": "gpipe", "dp": 2, "zero": 2}),
         (Tiny("llama"), {"pp": 4, "microbatches": 1}),

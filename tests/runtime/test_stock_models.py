@@ -47,7 +47,11 @@ def test_a_gpt_with_no_annotations_gets_megatrons_split_and_as_many_collectives_
 
 
 @pytest.mark.parametrize(
-    "model", [stock.vision_transformer, stock.conv_net, pytest.param(stock.encoder_decoder, marks=pytest.mark.slow)]
+    "model",
+    [
+        stock.conv_net,
+        *(pytest.param(x, marks=pytest.mark.slow) for x in (stock.vision_transformer, stock.encoder_decoder)),
+    ],
 )
 def test_verify_and_audit_pass_on_a_users_model(model):
     job = job_of(model(), dp=2, fsdp=2, tp=2, zero=1)

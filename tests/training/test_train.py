@@ -61,6 +61,7 @@ def test_a_shipped_layout_follows_the_curve_of_one_device(name, loss_tolerance, 
     assert curve(one_device)[-1] < curve(one_device)[0] - 0.25
 
 
+@pytest.mark.slow
 def test_op_by_op_the_model_sees_values_and_padded_sizes_give_the_jitted_result(monkeypatch):
     tables = config(model={"vocab": 257, "layers": 1}, train={"steps": 2}, cluster={"devices": 2}, parallel={"tp": 2})
     jitted, seen, rotate = spmdplan.train(tables), [], spmdplan.nn.rotate
