@@ -83,7 +83,9 @@ def treats_layers_alike(objective: Objective) -> bool:
     A mean over the stack, or a rate for each layer, makes the traces at two depths differ or fail.
     Layers that the user has not stacked are apart in the optimizer's eyes, in whatever order the step holds them.
     """
-    if objective.is_family or isinstance(objective.optimizer, MatrixOptimizer):  # which takes one matrix at a time
+    if objective.is_family:  # as each of a config's optimizers does
+        return True
+    if isinstance(objective.optimizer, MatrixOptimizer):  # which takes one matrix at a time
         return True
     if all(bundle.arrangement.layers is None for bundle in objective.bundles):
         return True
