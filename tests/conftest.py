@@ -65,6 +65,12 @@ def _work_in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def any_device_is_a_cpu(monkeypatch):
+    """A job runs the step that was planned for an accelerator."""
+    monkeypatch.setattr("spmdplan.job.attached_devices", lambda table: jax.devices()[: table.devices])
+
+
+@pytest.fixture
 def source_lines():
     """Compiled programs name the lines that they came from, as a user's do."""
     yield from _configured(jax_traceback_in_locations_limit=10, jax_compilation_cache_include_metadata_in_key=True)

@@ -86,7 +86,7 @@ class OpTimes:
         if (flops := _attention_flops(parts)) is not None:
             return Work(timing.attention_seconds(cluster, 2, flops), "attention")
         opcodes = {part.opcode for part, _ in parts} - FREE
-        if opcodes & _MATMULS or "__cublas" in op.line:
+        if opcodes & _MATMULS or any("__cublas" in part.line for part, _ in parts):
             cause = "matmul"
         else:
             cause = "fill" if opcodes <= {"fusion", "broadcast"} else "other work"

@@ -118,6 +118,16 @@ class Segment:
     def has_experts(self) -> bool:
         return any(op.kernel and op.kernel.shares_out for op in self.forward)
 
+    def is_from_one_matmul(self, path: str) -> bool:
+        """Whether a weight's gradient is the float32 result of one matmul, as it is or seen through views."""
+        tensor = self.gradients[path]
+        for op in reversed(self.backward):
+            if tensor in op.outputs:
+                if op.kind != "view":
+                    return op.primitive == "dot_general" and op.count == 1 and tensor.dtype == "float32"
+                tensor = op.inputs[0]
+        return False
+
     @property
     def streams(self) -> list[Tensor]:
         """All that it takes from its neighbours and hands to them, forward and backward."""

@@ -9,9 +9,14 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
+import jax
+
 from spmdplan.layout.axes import COPY_AXES, EXPERT_AXES, GATHER_AXES, ROW_AXES, Axes
 from spmdplan.layout.rules import Shape, Spec, added_axes, axes_of, ceil_div
 from spmdplan.layout.strategy import Strategy
+
+# Whether a GPU's matmul can add to a slice in place. With an older JAX the step adds in a pass of its own.
+COMPILER_FUSES_SLICES = jax.__version_info__ >= (0, 11, 2)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Placement:
     is_transposed: bool = False  # whether the compiler keeps a reordered copy of the whole stack to gather from
     on_host: bool = False  # whether the master copy and its moments wait in the host's memory
     is_scaled: bool = False  # whether it is divided by a scale for each layer as it is first cast, as for fp8
+    is_from_matmul: bool = False  # whether a layer's gradient is the result of one matmul that could add it to a total
 
     @property
     def first_own_dimension(self) -> int:
@@ -110,6 +116,16 @@ class Route(NamedTuple):
         return self.sums[-1] if self.sums and self.sums[-1].when is When.STEP else None
 
     @property
+    def adds_in_matmul(self) -> bool:
+        """Whether the matmul that makes a layer's gradient also adds it to the total, which spares a pass."""
+        return self.place.is_from_matmul and self.adds_at_once
+
+    @property
+    def adds_at_once(self) -> bool:
+        """Whether a gradient joins its total as it is made, with no collective between."""
+        return all(own.when is When.STEP for own in self.sums) and not self.unreplicated_axes
+
+    @property
     def is_copied(self) -> bool:
         """Whether a second copy of the weight lasts through the step, beside the master."""
         lasting = (move for move in self.moves if move.when is not When.USE)
@@ -132,7 +148,17 @@ def route_of(place: Placement, strategy: Strategy, replica_axes: Axes, gradient_
 
 def routing_key(strategy: Strategy) -> tuple[bool, ...]:
     """All that `route_of` reads from a strategy besides its sizes. Strategies that agree in it can share routes."""
-    return strategy.is_one_pass, _defers_sums(strategy), strategy.offloads_state
+    return strategy.is_one_pass, _defers_sums(strategy), strategy.offloads_state, may_add_in_matmuls(strategy)
+
+
+def may_add_in_matmuls(strategy: Strategy) -> bool:
+    """There must be an earlier total, with no collective before it, at an index that is the loop's own counter.
+
+    Under GPipe no tick is steady, and only a steady tick adds in this way.
+    """
+    is_summed_first = strategy.active(GATHER_AXES) or (strategy.active(COPY_AXES) and not _defers_sums(strategy))
+    is_gpipe = strategy.schedule == "gpipe" and strategy.pp > 1
+    return not (strategy.is_one_pass or is_summed_first or strategy.chunks > 1 or is_gpipe)
 
 
 def _moves(place: Placement, strategy: Strategy) -> tuple[Move, ...]:

@@ -77,6 +77,15 @@ class Schedule:
         return self.first_backward_tick + self.ticks_each_way + self.stacks_before * self._ticks_across
 
     @property
+    def steady_ticks(self) -> int:
+        """Those of the backward halves that run before the step's last forward half is over.
+
+        No stage has ended its backward work in these, so one that is idle has yet to start it.
+        """
+        forward_ends = self.first_forward_tick + self.stacks_after * self._ticks_across + self.ticks_each_way
+        return max(0, forward_ends - self.first_backward_tick)
+
+    @property
     def ring_slots(self) -> int:
         """Units whose residuals a stage holds at once. An idle forward half needs a slot to write to as well."""
         if self.stages == 1:

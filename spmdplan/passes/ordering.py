@@ -14,7 +14,7 @@ from spmdplan.layout.layout import Pace
 from spmdplan.layout.rules import AxisSizes
 from spmdplan.passes.jaxprs import Equation, Jaxpr, inlined, opened, run_edited, with_equations
 from spmdplan.passes.rounds import Round, pack
-from spmdplan.passes.tasks import PIN, Fetch, Tasks
+from spmdplan.passes.tasks import PIN, UPDATE, Fetch, Tasks
 
 _MOST_TASKS = 160  # packing takes the fourth power of their number, and a larger block is left to the compiler
 
@@ -100,6 +100,7 @@ class _Writer:
         self.equations: list[Equation] = []
         self._left = {id(var): (at, equation) for at, equation in enumerate(equations) for var in equation.outvars}
         self._pins = {id(e.outvars[0]): e for e in equations if e.primitive.name == PIN}
+        self._updated = {id(e.outvars[0]) for e in equations if e.primitive.name == UPDATE}
         self._tied: dict[int, Var] = {}  # what stands for a value since its last barrier
 
     def write(self, atoms: Sequence[Any]) -> list[Any]:
@@ -125,6 +126,8 @@ class _Writer:
         outputs = [Var(var.aval) for var in inputs]
         self.equations.append(barrier.replace(invars=inputs, outvars=outputs))
         for value, output in zip(values, outputs):
+            if id(value) in self._updated:  # which is updated in place only if it leaves the loop as it is
+                continue
             self._tied[id(value)] = output
             if pin := self._pins.get(id(value)):  # again, or a later constraint could spread back through the barrier
                 self._tied[id(value)] = Var(output.aval)

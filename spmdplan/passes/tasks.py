@@ -18,7 +18,9 @@ from spmdplan.ops.attention_kernels.cudnn import cudnn_flops
 from spmdplan.passes.jaxprs import Equation, inlined, opened
 from spmdplan.passes.rounds import Task
 
-PIN = "sharding_constraint"
+PIN, UPDATE = "sharding_constraint", "dynamic_update_slice"
+_VIEWS = (PIN, "transpose", "name", "reshape", "broadcast_in_dim")
+_IN_PLACE = ["add", UPDATE]
 _PASSES = {"psum": 2, "reduce_scatter": 1, "all_to_all": 1}  # the times that each sends its operand
 _LEAST_SHARE = 0.01  # of the largest transfer's bytes; XLA merges smaller ones, which a barrier would prevent
 _MERGED_SHARE = 0.5  # XLA merges matmuls of one input, which pays if one is this much smaller than the other
@@ -67,7 +69,7 @@ class Tasks:
         needs = {task for atom in equation.invars if isinstance(atom, Var) for task in self.after.get(atom, ())}
         if seconds := self._work_seconds(equation):
             index = self._work(equation, seconds, needs)
-            self.found[index].results += [] if transfer_seconds else equation.outvars
+            self.found[index].results += [] if transfer_seconds else map(self._added_in_place, equation.outvars)
             needs = {index}
         if transfer_seconds:
             results = list(map(self._settled, equation.outvars))
@@ -86,6 +88,14 @@ class Tasks:
                 return index
         self.found.append(Found(seconds, False, needs, [equation]))
         return len(self.found) - 1
+
+    def _added_in_place(self, var: Var) -> Var:
+        """The updated array, if the value is only added to a slice of one. A barrier between would part the two."""
+        last, steps = var, list[str]()
+        while self._uses[id(last)] == 1 and (user := self._user.get(id(last))) and len(steps) < len(_IN_PLACE):
+            steps += [] if user.primitive.name in _VIEWS else [user.primitive.name]
+            last = user.outvars[0]
+        return last if steps == _IN_PLACE else var
 
     def _settled(self, var: Var) -> Var:
         """The value after the constraints that follow it, which decide whether a sum is scattered."""

@@ -6,6 +6,7 @@ from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import BATCH, axes_that_split
 from spmdplan.layout.cluster import GIB, Options
 from spmdplan.layout.layout import Layout, Pace
+from spmdplan.layout.route import COMPILER_FUSES_SLICES
 from spmdplan.layout.rules import Rules, axes_of
 from spmdplan.layout.strategy import Strategy
 from spmdplan.ops.stock_attention import STOCK_CUDNN, STOCK_HEADS, STOCK_PLAIN
@@ -62,6 +63,9 @@ def _compiler_options(pricer: Pricer, price: Price) -> Options:
     options: Options = {}
     if pricer.graph.scaled and hardware.has_fp8:  # or Triton's kernels take the matmuls from cuBLAS, whose are priced
         options["xla_gpu_enable_triton_gemm"] = False
+    if COMPILER_FUSES_SLICES and any(route.adds_in_matmul for route in pricer.state(price.strategy).routes.values()):
+        # Only cuBLAS adds in place, and only a matmul that has one weight's gradient for its result.
+        options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
     if hardware.platform == "gpu" and hardware.memory_gib and hardware.compiler_options:
         # The scheduler overlaps nothing once the step is over its own limit, which is less than the pool.
         state = price.memory_bytes["parameters"] + price.memory_bytes["optimizer"]

@@ -22,11 +22,12 @@ from spmdplan.model.parts import Aux, Stream
 from spmdplan.model.stacks import BlockFunction, HeldStack
 from spmdplan.model.tree import Weights
 from spmdplan.ops.remat import checkpointed
-from spmdplan.passes.loops import loop
+from spmdplan.passes.loops import loop_over
 from spmdplan.passes.ordering import in_rounds
 from spmdplan.passes.partial_sums import with_joined_sums
 from spmdplan.passes.sequence_pins import with_sequence_pins
 from spmdplan.runtime.gradients import GradientSums
+from spmdplan.runtime.in_place import added_in_matmuls, added_to_layer, layers_outermost
 from spmdplan.runtime.replicas import Microbatches, Replicas
 from spmdplan.runtime.rings import Keeping, Ring, put, take, take_to_device
 from spmdplan.runtime.split_vjp import Residuals, SplitVjp, on_row_pieces
@@ -71,6 +72,7 @@ class Layers:
         self._depth = self._table.shape[-1]  # the places in a chunk
         self._weights = {path: self._by_stage(held[path], layout.places[path].held) for path in stack.paths}
         self._moved_once = [path for path in stack.paths if layout.routes[path].move(When.FIRST_USE)]
+        self.added_in_matmuls = added_in_matmuls(stack.paths, layout, self._mode)
         self._on_device = Keeping(self._mode, self._stage_spec, replicas.spec)
         self._runs = [self._traced_run(*run) for run in layout.strategy.runs_of(remat_places, self._depth)]
         self._side_loss = _side_loss_in(self._runs[0].aux)
@@ -106,12 +108,18 @@ class Layers:
         return x, rings, aux_sums
 
     def backward(
-        self, unit: Unit, rings: list[Ring], side_cotangent: Any, dy: Stream, sums: Weights
+        self, unit: Unit, rings: list[Ring], side_cotangent: Any, is_steady: bool, dy: Stream, sums: Weights
     ) -> tuple[Stream, Weights]:
+        """In a steady tick, matmuls add to their totals on idle stages too, so `cleared_where_idle` must follow."""
         dside = None if self._side_loss is None else jnp.full(self._side_loss.shape, side_cotangent)
         for run, ring in reversed(list(zip(self._runs, rings))):
-            dy, sums = self._backward(run, unit, ring, dside, dy, sums)
+            dy, sums = self._backward(run, unit, ring, dside, is_steady, dy, sums)
         return dy, sums
+
+    def cleared_where_idle(self, unit: Unit, sums: Weights) -> Weights:
+        """Selected, not multiplied: what an idle stage has added need not be finite."""
+        cleared = partial(self._each_stage(lambda is_idle, x: jnp.where(is_idle, 0, x)), unit.microbatch == IDLE)
+        return {path: self._pinned_sum(path, cleared(x)) for path, x in self._laid_out(sums).items()}
 
     def _forward(self, run: _Run, unit: Unit, x: Stream, ring: Ring, aux_sums: Any) -> tuple[Stream, Ring, Any]:
         def layer(x: Stream, rest: Any, index: jax.Array, split: Weights) -> tuple[Stream, Any, Ring | None]:
@@ -134,18 +142,24 @@ class Layers:
         gathered = {path: self._pinned(x, self._routes[path].place.held) for path, x in made.gathered.items()}
         return y, Ring(run.keeping.stacked(made.residuals), gathered), aux_sums
 
-    def _backward(self, run: _Run, unit: Unit, ring: Ring, dside: Any, dy: Stream, sums: Weights) -> tuple[Stream, Any]:
+    def _backward(
+        self, run: _Run, unit: Unit, ring: Ring, dside: Any, is_steady: bool, dy: Stream, sums: Weights
+    ) -> tuple[Stream, Any]:
         is_first = self._replicas.layout.strategy.is_one_pass
 
         def layer(dy: Stream, sums: Weights, index: jax.Array, kept: Residuals) -> tuple[Stream, Weights, None]:
             gathered = jax.tree.map(lambda stack: take(stack, index - run.places.start), ring.gathered)
             weights, batch, keys, filled = self._inputs(unit, index, gathered)
             gradients, dx = run.backward(weights, kept, dy, dside, batch, keys)
-            at, is_busy, sums = unit.chunk * self._depth + index, filled & (unit.microbatch != IDLE), dict(sums)
+            at, is_busy = unit.chunk * self._depth + index, filled & (unit.microbatch != IDLE)
+            sums = self._laid_out(sums)
             for path in sums:
                 gradient = self._sums.reduced(path, gradients[path], self._stage_spec)
-                added = self._added(sums[path], gradient, at, is_busy, is_first)
-                sums[path] = self._mode.pin(added, (*self._stage_spec, (), *self._sums.spec(path)[1:]))
+                if is_steady and path in self.added_in_matmuls:  # `as_stacks` cuts off what an empty place adds
+                    added = added_to_layer(sums[path], gradient, index, len(self._stage_spec))
+                else:
+                    added = self._added(sums[path], gradient, at, is_busy, is_first)
+                sums[path] = self._pinned_sum(path, added)
             return self._stream.pin_inside(self._unless_empty(filled, dx, dy)), sums, None
 
         def residuals(index: jax.Array) -> Residuals:
@@ -206,6 +220,14 @@ class Layers:
         """A weight's scales have only the first of its dimensions."""
         return jax.tree.map(lambda x: self._mode.pin(x, spec[: x.ndim]), stack)
 
+    def _pinned_sum(self, path: str, x: jax.Array) -> jax.Array:
+        return self._mode.pin(x, (*self._stage_spec, (), *self._sums.spec(path)[1:]))
+
+    def _laid_out(self, stacks: Weights) -> Weights:
+        return {
+            path: layers_outermost(x, self._mode) if path in self.added_in_matmuls else x for path, x in stacks.items()
+        }
+
     # Inside the loops over layers.
 
     def _over_layers(
@@ -234,8 +256,8 @@ class Layers:
             body = in_rounds(turn, pace, self._mode.mesh.shape)
         start = self._stream.pin_inside(self._stream.pin_between(x)), rest, fetch(places[0]) if looks_ahead else None
         with jax.named_scope(PASSES[name]):
-            indices = jnp.arange(low, high + 1)
-            (x, rest, _), made = loop(body, start, indices, eager=self._mode.eager, reverse=places.step < 0)
+            is_counted = bool(self.added_in_matmuls)
+            (x, rest, _), made = loop_over(places, body, start, eager=self._mode.eager, is_counted=is_counted)
         return self._stream.pin_between(self._stream.pin_inside(x)), rest, made
 
     def _first_uses(self, index: Any) -> Weights:
@@ -254,8 +276,11 @@ class Layers:
         keying, number = self._batches.keying, self._schedule.stacks_before
         stages = jnp.arange(self._schedule.stages) if self._is_pipelined else 0
         layer = (unit.chunk * self._schedule.stages + stages) * self._depth + index
-        held = {path: x for path, x in self._weights.items() if path not in gathered}
-        slices = jax.tree.map(lambda x: self._take(x, unit.chunk * self._depth + index), held)
+        held = self._laid_out({path: x for path, x in self._weights.items() if path not in gathered})
+        if self.added_in_matmuls:  # there is one chunk, so all the stages have the same index
+            slices = jax.tree.map(lambda x: take(x, index, len(self._stage_spec)), held)
+        else:
+            slices = jax.tree.map(lambda x: self._take(x, unit.chunk * self._depth + index), held)
 
         def data(microbatch: jax.Array, layer: jax.Array) -> tuple[Any, jax.Array]:
             batch, keys = jax.tree.map(lambda x: take(x, microbatch), self._batches[:2])

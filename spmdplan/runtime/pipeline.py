@@ -89,7 +89,9 @@ class Pipeline:
         backward_starts, forward_ends = last.first_backward_tick, last.first_forward_tick + last.ticks_each_way
         carry = self._first_carry(carried)
         carry = self._loop(carry, slice(0, backward_starts), self._forward)
-        carry = self._loop(carry, slice(backward_starts, forward_ends), self._forward, self._backward)
+        carry = self._loop(
+            carry, slice(backward_starts, forward_ends), self._forward, partial(self._backward, is_steady=True)
+        )
         carry = self._loop(carry, slice(forward_ends, last.ticks), self._backward)
 
         gradient_sums, block_aux = dict(carry.ends.gradient_sums), []
@@ -168,8 +170,8 @@ class Pipeline:
             carried=ends.carried | updated,
         )
 
-    def _backward(self, carry: Carry, by_stack: list[Tick]) -> Carry:
-        """Each stack from the last to the first, and then the entry."""
+    def _backward(self, carry: Carry, by_stack: list[Tick], is_steady: bool = False) -> Carry:
+        """Each stack from the last to the first, and then the entry. In a steady tick, no stage has yet finished."""
         if not self._stacks:
             return carry
         stacks, ends, is_pipelined = list(carry.stacks), carry.ends, self._strategy.pp > 1
@@ -180,8 +182,11 @@ class Pipeline:
             if self._strategy.is_one_pass:
                 dy, ends, sums = self._after_exit(dy, ends, sums)
             dx, sums = tick.runs_backward.apply(
-                partial(layers.backward, tick.backward, rings, self._side_cotangent), dy, sums
+                partial(layers.backward, tick.backward, rings, self._side_cotangent, is_steady), dy, sums
             )
+            if is_steady and layers.added_in_matmuls:
+                own = {path: sums[path] for path in layers.added_in_matmuls}
+                sums = sums | tick.starts_backward.apply(partial(layers.cleared_where_idle, tick.backward), own)
             # One stage has now used all its residuals, so it carries none into the next tick.
             stacks[index] = stacks[index]._replace(
                 outgoing_gradient=dx, rings=rings if is_pipelined else layers.empty_rings(), gradient_sums=sums

@@ -52,7 +52,6 @@ class Program:
         self.loss = jax.jit(self._loss, out_shardings=whole)
         self.evaluate = jax.jit(self._evaluate, in_shardings=(of_state, by_row))
         self.weights = jax.jit(self._weights, out_shardings=of_weights)
-        self.gradients = jax.jit(self._gradients, out_shardings=(whole, of_gradients, whole))
 
         # The metrics' shardings are left open, so that an aux with rows stays split.
         step = partial(
@@ -65,6 +64,9 @@ class Program:
         )
         self.options = known_options(layout.compiler_options, mesh)
         self.dropped_options = [name for name in layout.compiler_options if name not in self.options]
+        self.gradients = jax.jit(
+            self._gradients, out_shardings=(whole, of_gradients, whole), compiler_options=self.options or None
+        )
         self.jitted_step = step(compiler_options=self.options or None)
         self.step: Callable[[State, Any], tuple[State, Metrics]] = self._step if eager else self.jitted_step
         # These two are for use inside a caller's own jit, where JAX takes no compiler options.

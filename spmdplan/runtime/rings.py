@@ -80,8 +80,8 @@ class Keeping:
         return (jax.jit(mapped) if self.mode.eager else mapped)(*arrays)
 
 
-def take(x: jax.Array, index: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+def take(x: jax.Array, index: jax.Array | int, axis: int = 0) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(x, index, axis, keepdims=False, allow_negative_indices=False)
 
 
 @partial(jax.jit, inline=True)  # op by op, JAX cannot leave a slice in the host's memory

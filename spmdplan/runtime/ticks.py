@@ -32,6 +32,7 @@ class Tick(NamedTuple):
     leaves: Any  # the one that leaves its last layer
     returns: Any  # the one whose gradient comes back to its last layer
     finishes: Any  # the one whose gradient leaves its first layer
+    starts_backward: Any  # some stages run backward, and others have yet to start
 
 
 class Event(NamedTuple):
@@ -67,9 +68,9 @@ def ticks_of(schedule: Schedule) -> Tick:
         columns = (half.microbatch, half.chunk, half.slot)
         return Unit._make((column if schedule.stages > 1 else column[:, 0]).astype(np.int32) for column in columns)
 
-    def runs_from(first: int) -> np.ndarray:
+    def runs_from(first: int, ticks: int = schedule.ticks_each_way) -> np.ndarray:
         count = np.arange(schedule.ticks, dtype=np.int32) - first
-        return np.where((count >= 0) & (count < schedule.ticks_each_way), count, IDLE)
+        return np.where((count >= 0) & (count < ticks), count, IDLE)
 
     def at_edge(half: Half, end: int) -> np.ndarray:
         return np.where(half.chunk[:, end] == end % schedule.chunks, half.microbatch[:, end], IDLE).astype(np.int32)
@@ -84,4 +85,5 @@ def ticks_of(schedule: Schedule) -> Tick:
         leaves=at_edge(forward, -1),
         returns=at_edge(backward, -1),
         finishes=at_edge(backward, 0),
+        starts_backward=runs_from(schedule.first_backward_tick, schedule.stages - 1),
     )

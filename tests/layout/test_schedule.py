@@ -61,6 +61,17 @@ def test_a_microbatch_passes_from_each_stack_to_the_next_in_one_tick(each):
 
 
 @given(stacks())
+def test_in_a_steady_tick_a_stage_is_idle_only_before_it_starts_and_such_ticks_are_marked(each):
+    forward_ends = each[-1].first_forward_tick + each[-1].ticks_each_way
+    for schedule in each:
+        steady, ticks = slice(schedule.first_backward_tick, forward_ends), ticks_of(schedule)
+        is_busy = schedule.halves[1].microbatch[steady] != IDLE
+        assert len(is_busy) == schedule.steady_ticks
+        np.testing.assert_array_equal(is_busy, np.maximum.accumulate(is_busy))
+        np.testing.assert_array_equal(ticks.starts_backward[steady] != IDLE, ~is_busy.all(1))
+
+
+@given(stacks())
 def test_no_ring_slot_is_overwritten_while_it_is_needed(each):
     for schedule, stage in itertools.product(each, range(each[0].stages)):
         (forward, backward), runs_forward = schedule.halves, ticks_of(schedule).runs_forward

@@ -93,6 +93,14 @@ def test_its_step_is_one_devices_and_sends_what_the_plan_says(pins):
 
 
 @pytest.mark.slow
+def test_on_a_gpu_the_matmuls_of_each_stack_add_to_their_totals(any_device_is_a_cpu):
+    job = job_of(device="h100", pp=2, microbatches=8)
+    added = {path.split(".")[0] for path, route in job._program.layout.routes.items() if route.adds_in_matmul}
+    assert added == {"dense", "attention", "router"}
+    check_step(job, *job.step(job.init(jax.random.key(7)), BATCH))
+
+
+@pytest.mark.slow
 def test_its_blocks_may_run_in_halves_with_their_collectives_ordered():
     job = job_of(device=hardware_file(orders_collectives=True), tp=2, microbatches=2)
     assert job._program.layout.block_parts == 2

@@ -171,7 +171,7 @@ def test_cp_is_chosen_for_a_long_sequence():
 
 def test_the_bubble_and_the_empty_places_are_priced():
     def bubble(layers, **pins):
-        config = preset("llama-3.1-8b", 4, 8, **PLAIN | {"pp": 4, "microbatches": 8} | pins)
+        config = preset("llama-3.1-8b", 4, 8, **PLAIN | {"pp": 4, "microbatches": 8, "schedule": "gpipe"} | pins)
         plan = spmdplan.plan(config, {"model.layers": layers}).to_dict()
         return plan["seconds"]["bubble"], plan
 

@@ -1,6 +1,7 @@
 """The parts of a batch that a strategy runs apart: its microbatches, their replicas, and a block's two halves."""
 
 import itertools
+from collections.abc import Callable
 
 from spmdplan.graph.cuts import Cuts
 from spmdplan.graph.trace import Graph
@@ -10,8 +11,8 @@ from spmdplan.layout.strategy import Strategy
 
 
 class BatchParts:
-    def __init__(self, graph: Graph, orders_collectives: bool) -> None:
-        self._graph, self._orders_collectives = graph, orders_collectives
+    def __init__(self, graph: Graph, orders_collectives: bool, do_halves_pay: Callable[[Strategy], bool]) -> None:
+        self._graph, self._orders_collectives, self._do_halves_pay = graph, orders_collectives, do_halves_pay
 
     def replica_axes(self, strategy: Strategy) -> Axes:
         """Replicas split rows, so they are used only where the trace shows that this changes nothing.
@@ -32,12 +33,13 @@ class BatchParts:
         return not (graph.convolutions or graph.layers_draw_with_rbg or graph.cuts.refusal(BATCH, parts))
 
     def block_parts(self, strategy: Strategy) -> int:
-        """Under tp or ep a block runs on two halves of a device's rows, if they are even and the model allows it."""
+        """Under tp or ep a block runs on two halves of a device's rows, if that is possible and pays."""
         parts = 2 * strategy.row_ways * strategy.microbatches
         stream, rows = self._graph.stream, self._graph.objective.rows
         is_wanted = self._orders_collectives and strategy.tp * strategy.ep > 1
         is_by_row = bool(stream) and all((leaf.names[:1], leaf.shape[:1]) == ((BATCH,), (rows,)) for leaf in stream)
-        return 2 if is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts) else 1
+        may_halve = is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts)
+        return 2 if may_halve and self._do_halves_pay(strategy) else 1
 
     def try_cut(self, strategy: Strategy, cuts: Cuts) -> bool:
         """`cuts.try_cut`, for the parts of the batch that the strategy runs apart."""

@@ -75,7 +75,10 @@ class Derivation:
         self._specs: dict[Names, Spec] = {}
         self._pending: dict[Tensor, tuple[Op, Spec, Axes]] = {}
         self._moved: set[tuple[Tensor, Spec, bool]] = set()
-        for op in self.flow.segment.ops:
+        for op in self.flow.segment.forward:
+            self._visit(op)
+        self.forward_count = len(self.collectives)  # those of the forward pass come first
+        for op in self.flow.segment.backward:
             self._visit(op)
 
     def spec(self, names: Names) -> Spec:

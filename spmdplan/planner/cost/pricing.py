@@ -14,7 +14,7 @@ from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import AXIS_NAMES, BATCH, HOST, MESH_AXES, MESH_ORDERS, ROW_AXES, SHARING_AXES, Axes
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.remat_layers import remat_places, stage_layers
-from spmdplan.layout.route import routing_key
+from spmdplan.layout.route import may_add_in_matmuls, routing_key
 from spmdplan.layout.rules import AxisSizes, Rules, wire_spec
 from spmdplan.layout.schedule import Schedule
 from spmdplan.layout.strategy import Strategy
@@ -24,6 +24,7 @@ from spmdplan.planner.cost.batch_parts import BatchParts
 from spmdplan.planner.cost.collectives import ROW_PARTS, Collective, Derivation, Piece, likeness
 from spmdplan.planner.cost.flow import Flow
 from spmdplan.planner.cost.matrix_work import MatrixPricer
+from spmdplan.planner.cost.route_price import ADDING_PASSES, SUM_BYTES
 from spmdplan.planner.cost.rules import RuleBook
 from spmdplan.planner.cost.segments import Formula, SegmentPrice
 from spmdplan.planner.cost.state import StatePrice
@@ -79,6 +80,7 @@ class Use:
     kept_runs: int = 0  # how many runs' residuals a device holds at once
     places: int = 1  # the turns of its loop over layers
     on_host: bool = False  # whether those residuals wait in the host's memory
+    uneven_passes: int = 0  # over the totals that its matmuls add to, in the ticks where some stages are idle
 
     @property
     def offloaded_bytes(self) -> int:
@@ -112,7 +114,7 @@ class Pricer:
     ) -> None:
         self.graph, self.cluster, self._mesh_orders = graph, cluster, mesh_orders
         self.book = RuleBook(graph, pinned_rules)
-        self.parts = BatchParts(graph, cluster.hardware.orders_collectives)
+        self.parts = BatchParts(graph, cluster.hardware.orders_collectives, self._do_halves_pay)
         self._optimizer = optimizer_state(graph.objective)
         self.matrices = MatrixPricer(matrix_work(graph.objective), cluster)
         self._stacks = graph.objective.stacks
@@ -204,6 +206,9 @@ class Pricer:
             handling = timing.memory_seconds(self.cluster, state.handling_bytes(use.segment))
             seconds["compute"] += handling * use.useful_runs
             seconds["bubble"] += handling * (use.runs - use.useful_runs)
+            if use.uneven_passes:
+                totals = state.added_in_matmuls_bytes(use.segment)
+                seconds["bubble"] += timing.memory_seconds(self.cluster, use.uneven_passes * totals)
             # Weights and gradients can move while other work runs. docs/planner.md says which activations can.
             moving = dict(state.traffic_seconds(use.segment, use.price.gradients, links))
             for axis, spent in self._activation_seconds(strategy, use.price, links)[1].items():
@@ -303,7 +308,8 @@ class Pricer:
             for places, remat, on_host in strategy.runs_of(following, depth):
                 layer, size = graph.layers(remat)[index], len(places)
                 runs = schedule.ticks_each_way * size, count * layers / strategy.pp * size / depth
-                uses.append(Use(layer, self.segment(layer, strategy), *runs, schedule.ring_slots * size, size, on_host))
+                kept, passes = schedule.ring_slots * size, _uneven_passes(schedule) * size
+                uses.append(Use(layer, self.segment(layer, strategy), *runs, kept, size, on_host, passes))
         return [*uses, exit]
 
     def segment(self, segment: Segment, strategy: Strategy, parts: int | None = None) -> SegmentPrice:
@@ -353,6 +359,20 @@ class Pricer:
             )
         return self._states[key]
 
+    def _do_halves_pay(self, strategy: Strategy) -> bool:
+        """Halves hide the forward pass's traffic over tp. But no matmul can add their gradients to the totals, so those
+        are added to each other, and then to the totals, in passes of their own.
+        """
+        graph, cluster = self.graph, replace(self.cluster, devices=strategy.devices)
+        if strategy.ep > 1 or not (graph.from_matmuls and may_add_in_matmuls(strategy)):
+            return True
+        links, hidden = timing.Links(cluster, strategy.sizes), 0.0
+        for layer, layers in zip(graph.layers(), self._depths):
+            sent = (own for own in self.segment(layer, strategy).forward_collectives if own.axes == ("tp",))
+            hidden += layers * seconds_by_axis(links, sent)["tp"]
+        totals = SUM_BYTES * sum(math.prod(graph.parameters[path].shape) for path in graph.from_matmuls) / strategy.tp
+        return hidden > timing.memory_seconds(cluster, 2 * ADDING_PASSES * totals)
+
     def best_links(self, strategy: Strategy) -> timing.Links:
         return self._mesh(strategy)[1]
 
@@ -399,6 +419,12 @@ class Pricer:
             if inside != between:
                 why = "joins the stream after it crosses pp"
                 yield Collective("all-gather", ("tp",), dtype, inside, handovers + 2 * count, why)
+
+
+def _uneven_passes(schedule: Schedule) -> int:
+    """A stage that has yet to start has its totals read and cleared. Past the steady ticks, no matmul adds to them."""
+    steady = schedule.steady_ticks
+    return 2 * min(steady, schedule.stages - 1) + ADDING_PASSES * (schedule.ticks_each_way - steady)
 
 
 def _activation_traffic(strategy: Strategy, price: SegmentPrice) -> Iterator[Collective]:

@@ -13,6 +13,7 @@ from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost.collectives import Collective
 
 SUM_BYTES = 4  # gradient sums are float32
+ADDING_PASSES = 3
 
 
 @cache
@@ -43,9 +44,10 @@ class RoutePrice:
         self.copy_bytes = self._layers * held * compute_itemsize if route.is_copied else 0
 
         # A gradient is read and written to its sum. To be added to an earlier one, the sum is read too.
-        passes = 2 if strategy.is_one_pass else 3
-        if not place.stacked and all(own.when is When.STEP for own in route.sums) and not route.unreplicated_axes:
-            passes = 0  # With no slice to take and no collective between, it is added to the sum as it is made.
+        passes = 2 if strategy.is_one_pass else ADDING_PASSES
+        if route.adds_in_matmul or (route.adds_at_once and not place.stacked):  # the second has no slice to take
+            passes = 0
+        self.added_in_matmul_bytes = summed * SUM_BYTES * route.adds_in_matmul
         fetching = self._fetches * held * (itemsize_of(route.held_dtype) + compute_itemsize)
         if not (route.moves[-1].axes or place.is_scaled or route.held_dtype != place.compute_dtype):
             fetching = 0  # its matmul reads it where it lies

@@ -27,6 +27,7 @@ class SegmentPrice:
     freed_bytes: int  # how much of its gathered weights may be gone by then
     collectives: list[Collective]
     gradients: list[PartialGradient]
+    forward_collectives: list[Collective]  # but for those that a kernel runs by itself
 
 
 class _Products:
@@ -133,7 +134,8 @@ class Formula:
         seconds += timing.launch_seconds(cluster)
         total, forward = float(self._runs @ seconds), float(self._runs_forward @ seconds)
         working = int(held.max(initial=residual))
-        return SegmentPrice(total, forward, model_flops, residual, working, int(early), collectives, gradients)
+        lists = collectives, gradients, collectives[: derived.forward_count]
+        return SegmentPrice(total, forward, model_flops, residual, working, int(early), *lists)
 
 
 def _tiled_bytes(sizes: np.ndarray, last: np.ndarray, lanes: int) -> np.ndarray:

@@ -31,9 +31,9 @@ class StatePrice:
     ) -> None:
         self._strategy, self._replica_axes, self._block_parts = strategy, replica_axes, block_parts
         rules, gradient_dtype = book.weight_rules(strategy), graph.objective.gradient_dtype.name
+        places = {path: place(graph, path, rules, book.pinned, strategy, block_parts) for path in graph.parameters}
         self.routes: dict[str, Route] = {
-            path: route_of(place(graph, path, rules, book.pinned, strategy), strategy, replica_axes, gradient_dtype)
-            for path in graph.parameters
+            path: route_of(own, strategy, replica_axes, gradient_dtype) for path, own in places.items()
         }
         self._prices = {path: RoutePrice(path, route, strategy) for path, route in self.routes.items()}
         self.matrices = matrices.price(self.routes, strategy)
@@ -93,6 +93,10 @@ class StatePrice:
     def handling_bytes(self, segment: Segment) -> int:
         """Memory traffic for each run of a segment: its weights are fetched, and its gradients added."""
         return sum(self._prices[path].handling_bytes for path in segment.weights)
+
+    def added_in_matmuls_bytes(self, segment: Segment) -> int:
+        """Of a layer's totals, those to which its matmuls add."""
+        return sum(self._prices[path].added_in_matmul_bytes for path in segment.weights)
 
     def gathered_bytes(self, segment: Segment) -> int:
         """The copies that a segment computes with."""

@@ -44,6 +44,7 @@ class _Weights(NamedTuple):
     copied_elements: int
     dtype: str  # none of them is gathered in fewer bytes
     axes: Axes  # along which each device has its own
+    is_from_matmul: bool  # whether a matmul may add the gradient of any of them to its total
 
 
 class _Least(NamedTuple):
@@ -51,6 +52,7 @@ class _Least(NamedTuple):
 
     runs: list[int]
     ring_places: list[int]
+    uninterleaved_runs: list[float]  # with no virtual stages; infinite if those are pinned
 
 
 class Bounds:
@@ -76,17 +78,19 @@ class Bounds:
         """Knows how the model is split. It bounds all larger microbatch counts too."""
         runs_each, runs = self._least_runs(strategy)
         element_runs = self._element_runs(strategy, runs)
-        return Floor(*self._scaled(strategy, runs_each), 0, *element_runs)
+        extra = self._uninterleaved_seconds(strategy, self._least_of(strategy), runs_each)
+        return Floor(*self._scaled(strategy, runs_each), 0, *element_runs, extra)
 
     def for_microbatches(self, strategy: Strategy) -> Floor:
         """Knows the microbatch count too."""
         count = strategy.microbatches
-        runs, ring_places = self._least_of(strategy)[count]
+        runs, ring_places, _ = least = self._least_of(strategy)[count]
         probes, runs_each = self._probe(strategy, self._remat), [own / count for own in runs]
         held = sum(probe.price.residual_bytes * places for probe, places in zip(probes, ring_places))
         stacks = partial(self._stacks, strategy, runs_each, ring_places, 1)
         held //= strategy.row_ways * count
-        return Floor(*self._scaled(strategy, runs_each), held, *self._element_runs(strategy, runs), stacks)
+        extra = self._uninterleaved_seconds(strategy, {count: least}, runs_each)
+        return Floor(*self._scaled(strategy, runs_each), held, *self._element_runs(strategy, runs), extra, stacks)
 
     def for_schedule(self, strategy: Strategy) -> Floor:
         """Knows all but how the state is shared out, and what is done to save memory."""
@@ -97,7 +101,15 @@ class Bounds:
             ring_places.append(schedule.ring_slots * schedule.layers_per_chunk(layers))
         stacks = partial(self._stacks, strategy, [own / count for own in runs], ring_places, strategy.row_ways * count)
         stateless = self._pricer.stateless(replace(strategy, remat=self._remat))
-        return Floor(*stateless, *self._element_runs(strategy, runs), stacks)
+        return Floor(*stateless, *self._element_runs(strategy, runs), math.inf if strategy.chunks > 1 else 0, stacks)
+
+    def _uninterleaved_seconds(self, strategy: Strategy, by_count: dict[int, _Least], runs_each: list[float]) -> float:
+        """The layers' further time with no virtual stages, under the best of these microbatch counts."""
+        seconds = 0.0
+        for at, (probe, runs) in enumerate(zip(self._probe(strategy, self._remat), runs_each)):
+            fewest = min([own.uninterleaved_runs[at] / count for count, own in by_count.items()])
+            seconds += sum(probe.seconds.values()) * (fewest - runs) / strategy.row_ways
+        return seconds
 
     def _least_runs(self, strategy: Strategy) -> tuple[list[float], list[int]]:
         """Of each stack's layers: for each microbatch, under any count of those; and in all, under this count."""
@@ -162,12 +174,14 @@ class Bounds:
         if key not in self._least:
             self._least[key] = {}
             for count, chunk_counts in self._space.batching(shape).items():
-                least = self._least[key][count] = _Least([], [])
+                least = self._least[key][count] = _Least([], [], [])
                 for before, layers in enumerate(self._depths):
                     after = len(self._depths) - 1 - before
                     chunks = chunk_counts if shape.pp > 1 else [1]
                     schedules = [Schedule(shape.pp, n, count, stacks_before=before, stacks_after=after) for n in chunks]
                     least.runs.append(min(s.ticks_each_way * s.layers_per_chunk(layers) for s in schedules))
+                    plain = [s.ticks_each_way * s.layers_per_chunk(layers) for s in schedules if s.chunks == 1]
+                    least.uninterleaved_runs.append(min(plain, default=math.inf))
                     least.ring_places.append(min(s.ring_slots * s.layers_per_chunk(layers) for s in schedules))
         return self._least[key]
 
@@ -270,7 +284,9 @@ class Bounds:
             copied = own["gradients"] // SUM_BYTES if are_wide else 0
             dtype = min(["bfloat16", *(graph.compute_dtypes[path][0] for path in paths)], key=itemsize_of)
             stored, offloaded = (held["parameters"] + held["optimizer"] for held in (own, far))
-            return _Weights(stored, offloaded, own["gradients"], copied, dtype, axes)
+            return _Weights(
+                stored, offloaded, own["gradients"], copied, dtype, axes, not graph.from_matmuls.isdisjoint(paths)
+            )
 
         others = weights(graph.parameters.keys() - graph.experts.paths, ())
         return [others, weights(graph.experts.paths, EXPERT_AXES)] if graph.experts.paths else [others]
@@ -294,6 +310,7 @@ class Bounds:
                 replicas = ()
             for sharing in sharings:
                 held, far, copies, each_step, each_use = 0.0, 0.0, 0.0, matrix_seconds, list[float]()
+                adding = 0.0
                 for own, count, split in zip(self._weights, on_a_stage, splits):
                     unit = unit_cost(mesh, sharing.zero, replicas, (own.dtype, dtype), own.axes)
                     stored, copied = unit.stored_ways * split, own.copied_elements * unit.copy_bytes / split
@@ -302,13 +319,14 @@ class Bounds:
                     copies += 0 if copied else own.copied_elements * itemsize_of(own.dtype) / stored
                     if has_traffic:
                         each_use += _gather_seconds(links, unit.each_use), byte_seconds * unit.handling_bytes
+                        adding += byte_seconds * unit.adding_bytes * own.is_from_matmul
                         each_step += count * _gather_seconds(links, unit.each_step)
                 offloaded = math.inf if pricer.host_excess(far, far) else (held - far + copies) * _SLACK
                 offload_seconds = host_seconds(pricer.cluster, far)
                 kept = int(held * _SLACK)
-                yield StateFloor(
-                    sharing, kept, offloaded, int(min(kept, offloaded)), offload_seconds, each_step, *each_use
-                )
+                least = int(min(kept, offloaded))
+                floor = StateFloor(sharing, kept, offloaded, least, offload_seconds, each_step, *each_use)
+                yield floor._replace(adding_seconds=adding) if adding else floor
 
 
 def _gather_seconds(links: Links, traffic: Traffic) -> float:

@@ -33,6 +33,8 @@ class Floor(NamedTuple):
     other_bytes: int
     element_runs: float  # the elements of a layer's weights on a device, times the runs of that layer, over all stacks
     expert_runs: float  # the same for the experts' weights, which take another route and are not among those
+    # What it adds, at least, to do without virtual stages. Only then can matmuls add to the gradients' totals.
+    uninterleaved_seconds: float = 0
     # It traces the policy, so it is called only where memory is short. A floor that knows no memory has none.
     stacks: Callable[[Remat], list[StackFloor]] = lambda remat: []
 
@@ -50,6 +52,7 @@ class StateFloor(NamedTuple):
     handling_seconds: float = 0  # of casts and gradient sums, for each of those too
     expert_run_seconds: float = 0  # for each of `Floor.expert_runs`
     expert_handling_seconds: float = 0
+    adding_seconds: float = 0  # the part of `handling_seconds` that such matmuls may spare
 
 
 class _Trade(NamedTuple):
@@ -74,9 +77,10 @@ class Together:
 
     def plain_seconds(self, state: StateFloor, more_cover: float = 0, more_sent: float = 0) -> float:
         """Beyond the floor's own. More compute would hide more, but never as much as it adds, so the sum is a bound."""
-        _, cover, woven, _, runs, expert_runs, _ = self._floor
+        _, cover, woven, _, runs, expert_runs, uninterleaved, _ = self._floor
         sent = state.run_seconds * runs + state.expert_run_seconds * expert_runs + woven + more_sent
         handled = state.handling_seconds * runs + state.expert_handling_seconds * expert_runs
+        handled -= max(0, state.adding_seconds * runs - uninterleaved)
         return state.step_seconds + sent + handled - self._overlap * min(sent, cover + more_cover + handled)
 
     def least_plain_seconds(self, states: Sequence[StateFloor]) -> float:

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from spmdplan.layout.axes import DATA_AXES, GATHER_AXES, Axes
-from spmdplan.layout.route import Placement, Route, When, route_of
+from spmdplan.layout.route import Placement, Route, When, may_add_in_matmuls, route_of
 from spmdplan.layout.rules import ways
 from spmdplan.layout.strategy import Strategy
-from spmdplan.planner.cost.route_price import SUM_BYTES, RoutePrice, itemsize_of
+from spmdplan.planner.cost.route_price import ADDING_PASSES, SUM_BYTES, RoutePrice, itemsize_of
 
 Traffic = dict[Axes, float]  # by the axes that it crosses: the bytes of a gather that takes as long
 
@@ -20,6 +20,7 @@ class UnitCost(NamedTuple):
     gradient_ways: int  # how many share its gradient's sum
     copy_bytes: float  # of the copy that ZeRO's gather leaves beside the master
     handling_bytes: float  # of memory traffic for each use
+    adding_bytes: float  # the part of those that is spared where a matmul adds its gradient to the total
     each_use: Traffic
     each_step: Traffic
 
@@ -60,6 +61,7 @@ def _unit_cost(
         gradient_ways=elements * SUM_BYTES // price.gradient_bytes,
         copy_bytes=price.copy_bytes / elements,
         handling_bytes=price.handling_bytes / elements,
+        adding_bytes=ADDING_PASSES * price.gradient_bytes / elements * may_add_in_matmuls(strategy),
         each_use={axes: size / elements for axes, size in each_use.items()},
         each_step={axes: size / elements for axes, size in sent(When.STEP).items()},
     )
