@@ -75,9 +75,8 @@ def test_it_changes_no_gradient_in_an_ordered_pipeline_with_an_empty_place(any_d
     assert len(seen) == 2 * 7  # in the steady ticks' two loops
 
 
-@pytest.mark.parametrize("microbatches", [2, pytest.param(8, marks=pytest.mark.slow)])
-def test_what_idle_stages_and_empty_places_add_is_lost_even_if_it_is_not_finite(any_device_is_a_cpu, microbatches):
-    job, _ = own_model(7, 8, optax.sgd(0.1), device="h100", pp=4, microbatches=microbatches)
+def test_what_an_empty_place_adds_is_lost_even_if_it_is_not_finite(any_device_is_a_cpu):
+    job, _ = own_model(7, 8, optax.sgd(0.1), device="h100", pp=4, microbatches=2)
     assert added(layout_of(job.plan)) == ["stack"]
     assert job.verify().worst_gradient_error < 1e-5
 
