@@ -105,7 +105,10 @@ def rematerializations(audit: AuditReport) -> list[str]:
 
 
 def overflow(audit: AuditReport) -> str:
-    return f"The compiled peak is more than the {size(audit.capacity_bytes)} that a device has."
+    text = f"The compiled peak is more than the {size(audit.capacity_bytes)} that a device has."
+    if audit.compiler == "cpu" and audit.stand_ins:
+        text += " But the CPU's compiler widens 16-bit floats, so the cluster's own may need much less."
+    return text
 
 
 def _difference(figure: Bytes) -> str:

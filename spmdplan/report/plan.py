@@ -108,7 +108,11 @@ def _memory(plan: PlanReport) -> Iterator[str]:
     rows.append(("peak", size(memory.peak), f"of {size(memory.capacity)}, less a reserve of {size(memory.reserve)}"))
     if memory.host:
         rows.append(
-            ("offloaded", size(memory.host), f"in the host's memory, of which it needs {size(memory.host_needed)}")
+            (
+                "offloaded",
+                size(memory.host),
+                f"to the host, which needs {size(memory.host_needed)} for each device, with its reserve and any checkpoint",
+            )
         )
     return table("Predicted memory on each device", rows, "<><")
 

@@ -135,6 +135,7 @@ def test_a_missing_compiler_is_stood_in_for_and_a_peak_that_does_not_fit_fails(m
     audit = spmdplan.audit(config(model={"layers": 1}, cluster={"device": "tpu-v5p", "memory_gib": 1e-5}))
     assert not audit.ok
     assert 'pip install ".[tpu]"' in str(audit) and "The compiled peak is more than" in str(audit)
+    assert "the cluster's own may need much less" in str(audit)
 
 
 @pytest.mark.slow

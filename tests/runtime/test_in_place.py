@@ -49,6 +49,11 @@ def test_only_a_gradient_that_goes_straight_to_an_earlier_total_is_added_by_its_
     assert ("xla_gpu_dot_merger_threshold_mb" in planned.compiler_options) == (count > 0 and COMPILER_FUSES_SLICES)
 
 
+def test_a_plan_says_that_it_needs_a_new_jax():
+    notes = [spmdplan.plan(preset("llama-3.2-1b", 1, 2, microbatches=count)).to_dict()["notes"] for count in (1, 2)]
+    assert [any("JAX 0.11.2" in note for note in own) for own in notes] == [False, True]
+
+
 def test_it_spares_three_passes_in_a_steady_tick_and_clears_in_two_while_the_stages_start():
     def seconds(schedule):
         pins = PLAIN | {"pp": 4, "microbatches": 8, "schedule": schedule}
@@ -61,6 +66,11 @@ def test_it_spares_three_passes_in_a_steady_tick_and_clears_in_two_while_the_sta
 def test_a_block_runs_in_halves_only_where_they_hide_more_than_they_add():
     short, long = (layout(length=length, tp=4, microbatches=8, **SP) for length in (512, 8192))
     assert [(own.block_parts, len(added(own))) for own in (short, long)] == [(1, 7), (2, 0)]
+    # At this length, it takes the copies that halves of a single row spare to tip the balance.
+    assert [layout(length=2048, tp=4, microbatches=8, sequence_parallel=on).block_parts for on in (False, True)] == [
+        1,
+        2,
+    ]
     assert layout(length=512, tp=4, fsdp=2, microbatches=4, **SP).block_parts == 2
 
 

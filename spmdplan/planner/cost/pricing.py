@@ -362,16 +362,21 @@ class Pricer:
     def _do_halves_pay(self, strategy: Strategy) -> bool:
         """Halves hide the forward pass's traffic over tp. But no matmul can add their gradients to the totals, so those
         are added to each other, and then to the totals, in passes of their own.
+
+        Halves of one row also spare a copy for each gather and scatter in both passes, since the GPU needs the split
+        dimension outermost.
         """
         graph, cluster = self.graph, replace(self.cluster, devices=strategy.devices)
         if strategy.ep > 1 or not (graph.from_matmuls and may_add_in_matmuls(strategy)):
             return True
-        links, hidden = timing.Links(cluster, strategy.sizes), 0.0
+        links, spared = timing.Links(cluster, strategy.sizes), 0.0
+        are_single_rows = graph.objective.rows == 2 * strategy.row_ways * strategy.microbatches
         for layer, layers in zip(graph.layers(), self._depths):
-            sent = (own for own in self.segment(layer, strategy).forward_collectives if own.axes == ("tp",))
-            hidden += layers * seconds_by_axis(links, sent)["tp"]
+            sent = [own for own in self.segment(layer, strategy).forward_collectives if own.axes == ("tp",)]
+            copied = sum(own.bytes * own.count for own in sent if own.kind != "all-reduce" and are_single_rows)
+            spared += layers * (seconds_by_axis(links, sent)["tp"] + timing.memory_seconds(cluster, 2 * 2 * copied))
         totals = SUM_BYTES * sum(math.prod(graph.parameters[path].shape) for path in graph.from_matmuls) / strategy.tp
-        return hidden > timing.memory_seconds(cluster, 2 * ADDING_PASSES * totals)
+        return spared > timing.memory_seconds(cluster, 2 * ADDING_PASSES * totals)
 
     def best_links(self, strategy: Strategy) -> timing.Links:
         return self._mesh(strategy)[1]

@@ -29,6 +29,7 @@ def notes(pricer: Pricer, layout: Layout, pins: Pins) -> list[str]:
         *_idle_pins(pricer, layout, pins),
         *_savings(pricer, layout, pins),
         *_fp8(pricer),
+        *_adding(layout),
         *_limits(pricer, layout),
         *_experts(pricer),
         *scores_notes(pricer, layout),
@@ -131,7 +132,7 @@ def _savings(pricer: Pricer, layout: Layout, pins: Pins) -> Iterator[str]:
     count, whole = pins.remat_layers, stage_layers(strategy, stacks)
     if count is not None and count != whole:
         if strategy.remat == "none" and not strategy.offloads_activations:
-            yield f"remat_layers = {count} has no effect, since remat is none"
+            yield f"remat_layers = {count} has no effect, since remat is none; pin remat too"
         elif count > whole:
             yield f"remat_layers = {count} is more than the {whole} layers of a stage, so all of them follow remat"
         elif count and count not in (counts := layer_counts(strategy, stacks)):
@@ -152,6 +153,14 @@ def _fp8(pricer: Pricer) -> Iterator[str]:
         yield "a CPU has no fp8 arithmetic: it rounds as a GPU would, and is slower than in any other precision"
     if pricer.graph.experts.counts:
         yield "the routed experts' matmuls stay in bf16; fp8 is for attention and the other feed-forward layers"
+
+
+def _adding(layout: Layout) -> Iterator[str]:
+    if any(route.adds_in_matmul for route in layout.routes.values()):
+        yield (
+            "the matmuls that make the gradients also add up the microbatches; that needs JAX 0.11.2 or later on the "
+            "GPUs, and with an older one the step is slower than predicted"
+        )
 
 
 def _product(pricer: Pricer, axes: Axes) -> str:
