@@ -158,10 +158,10 @@ def _trial(config: Config) -> tuple[Config, Job, list[str]]:
             f"verify tries this layout on {devices} devices, which {jax.process_count()} hosts cannot share equally; "
             f"start it on a number of hosts that divides {devices}, or on one with --processes 1"
         )
-    # Whatever devices the trial has, it orders its collectives only if the planned devices would.
+    # Whatever devices the trial has, it orders its collectives and adds up its gradients as the planned ones would.
     trial = resolve_cluster(small.cluster)
     hardware = trial.hardware.model_copy(update={"orders_collectives": layout.pace is not None})
-    job = job_of(small, "fp32", cluster=replace(trial, hardware=hardware))
+    job = job_of(small, "fp32", cluster=replace(trial, hardware=hardware, adds_in_matmuls=layout.adds_in_matmuls))
     try_kernels(whole._objective, job.mesh)
     return small, job, changes
 

@@ -48,9 +48,9 @@ def shrink(config: Config, layout: Layout, parameters: int) -> tuple[Config, lis
         sizes = sizes.for_shorter_rows(length / data.seq_len)
         data = data.model_copy(update={"seq_len": length})
         places = small.pp * small.chunks
+        depth = 1 + _is_partial(strategy) + layout.adds_in_matmuls  # which takes a loop of two layers or more
         runs = [
-            run.pattern * _reduced(run.repeats, max(2, places * (1 + _is_partial(strategy))), places)
-            for run in runs_of(sizes.layer_kinds)
+            run.pattern * _reduced(run.repeats, max(2, places * depth), places) for run in runs_of(sizes.layer_kinds)
         ]
         sizes = sizes.with_layer_kinds(sum(runs, ()))
         if _is_partial(strategy):

@@ -99,13 +99,6 @@ class Graph:
         return expert_use(self.segments, [depths.get(segment, 1) for segment in self.segments])
 
     @cached_property
-    def from_matmuls(self) -> frozenset[str]:
-        """The layers' weights whose gradient a GPU makes with one matmul, which can also add it to a total."""
-        layers = self.layers() if self.chip.platform == "gpu" else ()
-        made = (path for layer in layers for path in layer.gradients if layer.is_from_one_matmul(path))
-        return frozenset(made).difference(self.scaled, self.experts.paths)
-
-    @cached_property
     def ep_refusal(self) -> str | None:
         """Why no axis may share out the model's experts."""
         if not self.experts.counts:

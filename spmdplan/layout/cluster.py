@@ -132,6 +132,8 @@ class Hardware(BaseModel):
 class Cluster:
     hardware: Hardware
     devices: int
+    # Set in a trial of another cluster's plan: whether that plan's matmuls add gradients to their totals.
+    adds_in_matmuls: bool | None = None
 
     @property
     def sharing(self) -> int:

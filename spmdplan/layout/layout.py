@@ -55,6 +55,10 @@ class Layout:
         return {path: route.place for path, route in self.routes.items()}
 
     @property
+    def adds_in_matmuls(self) -> bool:
+        return any(route.adds_in_matmul for route in self.routes.values())
+
+    @property
     def is_exact(self) -> bool:
         """Whether the step is shown to give one device's result, for the random numbers that it draws."""
         return self.caveat is None or self.redraws

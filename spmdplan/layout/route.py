@@ -35,7 +35,6 @@ class Placement:
     is_transposed: bool = False  # whether the compiler keeps a reordered copy of the whole stack to gather from
     on_host: bool = False  # whether the master copy and its moments wait in the host's memory
     is_scaled: bool = False  # whether it is divided by a scale for each layer as it is first cast, as for fp8
-    is_from_matmul: bool = False  # whether a layer's gradient is the result of one matmul that could add it to a total
 
     @property
     def first_own_dimension(self) -> int:
@@ -106,6 +105,7 @@ class Route(NamedTuple):
     moves: tuple[Move, ...]  # from the master copy to the one that the model computes with
     sums: tuple[Sum, ...]  # from one replica's gradient to the whole batch's; none if the weight is not trained
     unreplicated_axes: Axes  # split rows but have no replicas, so the compiler sums over them wherever it must
+    adds_in_matmul: bool  # whether the matmul that makes a layer's gradient also adds it to the total, sparing a pass
 
     def move(self, when: When) -> Move | None:
         return next((move for move in self.moves if move.when is when), None)
@@ -114,16 +114,6 @@ class Route(NamedTuple):
     def last_sum(self) -> Sum | None:
         """The sum that waits for the end of the step. Until then, each replica on its axes keeps a total of its own."""
         return self.sums[-1] if self.sums and self.sums[-1].when is When.STEP else None
-
-    @property
-    def adds_in_matmul(self) -> bool:
-        """Whether the matmul that makes a layer's gradient also adds it to the total, which spares a pass."""
-        return self.place.is_from_matmul and self.adds_at_once
-
-    @property
-    def adds_at_once(self) -> bool:
-        """Whether a gradient joins its total as it is made, with no collective between."""
-        return all(own.when is When.STEP for own in self.sums) and not self.unreplicated_axes
 
     @property
     def is_copied(self) -> bool:
@@ -137,13 +127,20 @@ class Route(NamedTuple):
         return self.moves[-2].dtype if len(self.moves) > 1 else self.place.dtype
 
 
-def route_of(place: Placement, strategy: Strategy, replica_axes: Axes, gradient_dtype: str) -> Route:
-    """`replica_axes` are those along which each device differentiates its own part of the batch."""
+def route_of(
+    place: Placement, strategy: Strategy, replica_axes: Axes, gradient_dtype: str, may_add: bool = False
+) -> Route:
+    """`replica_axes` are those along which each device differentiates its own part of the batch.
+
+    `may_add` says that one matmul makes the gradient, and that `may_add_in_matmuls` holds.
+    """
     own = place.expert_axes
     summed = tuple(axis for axis in replica_axes if axis not in own) if own else replica_axes
     sums = _sums(place, strategy, summed, gradient_dtype) if place.trained else ()
     unreplicated = tuple(axis for axis in strategy.active(ROW_AXES) if axis not in replica_axes + own)
-    return Route(place, _moves(place, strategy), sums, unreplicated)
+    # Of a weight that tp leaves whole, each device along it may make only a term.
+    adds_in_matmul = may_add and not unreplicated and (strategy.tp == 1 or "tp" in axes_of(place.compute))
+    return Route(place, _moves(place, strategy), sums, unreplicated, adds_in_matmul)
 
 
 def routing_key(strategy: Strategy) -> tuple[bool, ...]:

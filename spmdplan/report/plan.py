@@ -107,13 +107,8 @@ def _memory(plan: PlanReport) -> Iterator[str]:
     rows = [(memory_label(kind), size(held), "") for kind, held in memory.by_kind.items() if held]
     rows.append(("peak", size(memory.peak), f"of {size(memory.capacity)}, less a reserve of {size(memory.reserve)}"))
     if memory.host:
-        rows.append(
-            (
-                "offloaded",
-                size(memory.host),
-                f"to the host, which needs {size(memory.host_needed)} for each device, with its reserve and any checkpoint",
-            )
-        )
+        needed = f"{size(memory.host_needed)} for each device, with its reserve and any checkpoint"
+        rows.append(("offloaded", size(memory.host), f"to the host, which needs {needed}"))
     return table("Predicted memory on each device", rows, "<><")
 
 

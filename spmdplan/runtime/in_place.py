@@ -16,7 +16,7 @@ from spmdplan.runtime.rings import put, take
 
 
 def added_in_matmuls(paths: Iterable[str], layout: Layout, mode: Sharded) -> list[str]:
-    """The weights that take this way. A CPU that stands in for a GPU takes it too, so that `verify` covers it."""
+    """The weights that take this way. A CPU that stands in for a GPU takes it on any JAX."""
     is_able = COMPILER_FUSES_SLICES or mode.chip.platform != "gpu"
     return [path for path in paths if is_able and layout.routes[path].adds_in_matmul]
 

@@ -92,11 +92,11 @@ def test_its_step_is_one_devices_and_sends_what_the_plan_says(pins):
     assert_planned(job.plan.to_dict(), collectives)
 
 
-def test_on_a_gpu_the_matmuls_of_each_stack_add_to_their_totals(any_device_is_a_cpu):
+def test_on_a_gpu_the_matmuls_of_a_stack_add_to_their_totals(any_device_is_a_cpu):
     """A side loss gives an idle stage a gradient too, which must be cleared from them."""
     job = job_of(device="h100", pp=2, microbatches=8)
     added = {path.split(".")[0] for path, route in job._program.layout.routes.items() if route.adds_in_matmul}
-    assert added == {"dense", "attention", "router"}
+    assert added == {"attention", "router"}  # a stage has only one of the dense layers
     check_step(job, *job.step(job.init(jax.random.key(7)), BATCH))
 
 

@@ -6,7 +6,9 @@ import optax
 import pytest
 
 import spmdplan
+from spmdplan.api import _trial
 from spmdplan.checks.targets import _is_installed
+from spmdplan.config.load import load
 from spmdplan.layout.route import COMPILER_FUSES_SLICES
 from spmdplan.planner.plan import layout_of
 from spmdplan.runtime.in_place import added_to_layer
@@ -38,6 +40,7 @@ def added(layout):
         ({"fsdp": 2, "microbatches": 2}, 0),
         ({"pp": 2, "microbatches": 4, "virtual_stages": 2}, 0),
         ({"pp": 2, "microbatches": 4, "schedule": "gpipe"}, 0),
+        ({"pp": 32, "microbatches": 4}, 0),
         ({"microbatches": 2, "precision": "fp8"}, 0),
         ({"microbatches": 2, "device": "tpu-v5p"}, 0),
     ],
@@ -61,6 +64,18 @@ def test_it_spares_three_passes_in_a_steady_tick_and_clears_in_two_while_the_sta
 
     one_pass = 8 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) * 4 / 3350e9  # over a stage's totals
     assert seconds("gpipe") - seconds("1f1b") == pytest.approx((3 * 8 - 2 * 3) * one_pass)
+
+
+@pytest.mark.parametrize(("name", "tables"), [("mixtral-8x7b", {}), ("llama-3.1-8b", {"lora": {"rank": 16}})])
+def test_it_is_left_off_where_most_of_the_work_is_in_other_matmuls(name, tables):
+    assert added(layout_of(spmdplan.plan(preset(name, 1, 2, **PLAIN | {"microbatches": 2}) | tables))) == []
+
+
+@pytest.mark.parametrize(("length", "parts"), [(512, 1), (8192, 2)])
+def test_verify_tries_the_way_that_the_planned_gpus_would_take(length, parts):
+    pins = PLAIN | SP | {"tp": 4, "pp": 2, "microbatches": 8}
+    _, job, _ = _trial(load(preset("llama-3.1-8b", 8, 16, length, **pins)))
+    assert (layout_of(job.plan).block_parts, len(added(layout_of(job.plan)))) == (parts, 7 * (parts == 1))
 
 
 def test_a_block_runs_in_halves_only_where_they_hide_more_than_they_add():

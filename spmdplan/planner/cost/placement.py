@@ -6,8 +6,8 @@ from functools import partial
 
 from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import COMPUTE_AXES, GATHER_AXES, LAYERS, Axes, axes_that_split
-from spmdplan.layout.route import Placement, expert_axes_of, may_add_in_matmuls
-from spmdplan.layout.rules import Rules, Shape, Spec, axes_of, ceil_div, local_shape, ways
+from spmdplan.layout.route import Placement, expert_axes_of
+from spmdplan.layout.rules import Rules, Shape, Spec, ceil_div, local_shape, ways
 from spmdplan.layout.strategy import Strategy
 
 UNNAMED = "unit"  # stands for a dimension of size 1 that the model gave no name
@@ -26,9 +26,7 @@ def is_tiny(shape: Shape, stacked: bool = False) -> bool:
     return math.prod(shape[1:] if stacked else shape) <= _TINY
 
 
-def place(
-    graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], strategy: Strategy, block_parts: int
-) -> Placement:
+def place(graph: Graph, path: str, rules: Rules, pinned: Mapping[str, Axes], strategy: Strategy) -> Placement:
     tensor, stacked = graph.parameters[path], path in graph.objective.stacked
     by_stage: Spec = (strategy.active(axes_that_split(LAYERS)),) if stacked else ()
     compute = by_stage + rules.spec(tensor.names[len(by_stage) :])
@@ -48,10 +46,7 @@ def place(
     is_transposed = graph.chip.platform == "gpu" and stacked and held[2:] != compute[2:]
     specs, dtypes = (compute, held, stored), (tensor.dtype, compute_dtype)
     on_host = strategy.offloads_state and trained and bool(tensor.shape)
-    # Two halves make a term each, and so may the devices along tp, of a weight that it leaves whole.
-    is_one_term = block_parts == 1 and (strategy.tp == 1 or "tp" in axes_of(compute))
-    is_from_matmul = path in graph.from_matmuls and is_one_term and may_add_in_matmuls(strategy)
-    flags = stacked, trained, is_transposed, on_host, path in graph.scaled, is_from_matmul
+    flags = stacked, trained, is_transposed, on_host, path in graph.scaled
     return Placement(dimensions, tensor.shape, *specs, *dtypes, *flags)
 
 

@@ -14,17 +14,18 @@ from spmdplan.graph.trace import Graph
 from spmdplan.layout.axes import AXIS_NAMES, BATCH, HOST, MESH_AXES, MESH_ORDERS, ROW_AXES, SHARING_AXES, Axes
 from spmdplan.layout.cluster import Cluster
 from spmdplan.layout.remat_layers import remat_places, stage_layers
-from spmdplan.layout.route import may_add_in_matmuls, routing_key
+from spmdplan.layout.route import routing_key
 from spmdplan.layout.rules import AxisSizes, Rules, wire_spec
 from spmdplan.layout.schedule import Schedule
 from spmdplan.layout.strategy import Strategy
 from spmdplan.planner.cost import timing
+from spmdplan.planner.cost.adding import Adding
 from spmdplan.planner.cost.backward_work import backward_flops
 from spmdplan.planner.cost.batch_parts import BatchParts
 from spmdplan.planner.cost.collectives import ROW_PARTS, Collective, Derivation, Piece, likeness
 from spmdplan.planner.cost.flow import Flow
 from spmdplan.planner.cost.matrix_work import MatrixPricer
-from spmdplan.planner.cost.route_price import ADDING_PASSES, SUM_BYTES
+from spmdplan.planner.cost.route_price import ADDING_PASSES
 from spmdplan.planner.cost.rules import RuleBook
 from spmdplan.planner.cost.segments import Formula, SegmentPrice
 from spmdplan.planner.cost.state import StatePrice
@@ -114,7 +115,8 @@ class Pricer:
     ) -> None:
         self.graph, self.cluster, self._mesh_orders = graph, cluster, mesh_orders
         self.book = RuleBook(graph, pinned_rules)
-        self.parts = BatchParts(graph, cluster.hardware.orders_collectives, self._do_halves_pay)
+        self.adding = Adding(graph, cluster, self.segment)
+        self.parts = BatchParts(graph, cluster.hardware.orders_collectives, self.adding.do_halves_pay)
         self._optimizer = optimizer_state(graph.objective)
         self.matrices = MatrixPricer(matrix_work(graph.objective), cluster)
         self._stacks = graph.objective.stacks
@@ -354,29 +356,11 @@ class Pricer:
             block_parts,
         )
         if key not in self._states:
+            added = self.adding.paths(strategy) if block_parts == 1 else ()
             self._states[key] = StatePrice(
-                self.graph, self.book, self._optimizer, self.matrices, strategy, replica_axes, block_parts
+                self.graph, self.book, self._optimizer, self.matrices, strategy, replica_axes, block_parts, added
             )
         return self._states[key]
-
-    def _do_halves_pay(self, strategy: Strategy) -> bool:
-        """Halves hide the forward pass's traffic over tp. But no matmul can add their gradients to the totals, so those
-        are added to each other, and then to the totals, in passes of their own.
-
-        Halves of one row also spare a copy for each gather and scatter in both passes, since the GPU needs the split
-        dimension outermost.
-        """
-        graph, cluster = self.graph, replace(self.cluster, devices=strategy.devices)
-        if strategy.ep > 1 or not (graph.from_matmuls and may_add_in_matmuls(strategy)):
-            return True
-        links, spared = timing.Links(cluster, strategy.sizes), 0.0
-        are_single_rows = graph.objective.rows == 2 * strategy.row_ways * strategy.microbatches
-        for layer, layers in zip(graph.layers(), self._depths):
-            sent = [own for own in self.segment(layer, strategy).forward_collectives if own.axes == ("tp",)]
-            copied = sum(own.bytes * own.count for own in sent if own.kind != "all-reduce" and are_single_rows)
-            spared += layers * (seconds_by_axis(links, sent)["tp"] + timing.memory_seconds(cluster, 2 * 2 * copied))
-        totals = SUM_BYTES * sum(math.prod(graph.parameters[path].shape) for path in graph.from_matmuls) / strategy.tp
-        return spared > timing.memory_seconds(cluster, 2 * ADDING_PASSES * totals)
 
     def best_links(self, strategy: Strategy) -> timing.Links:
         return self._mesh(strategy)[1]

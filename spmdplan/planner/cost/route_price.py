@@ -45,8 +45,9 @@ class RoutePrice:
 
         # A gradient is read and written to its sum. To be added to an earlier one, the sum is read too.
         passes = 2 if strategy.is_one_pass else ADDING_PASSES
-        if route.adds_in_matmul or (route.adds_at_once and not place.stacked):  # the second has no slice to take
-            passes = 0
+        is_direct = not place.stacked and all(own.when is When.STEP for own in route.sums)
+        if route.adds_in_matmul or (is_direct and not route.unreplicated_axes):
+            passes = 0  # With no slice to copy and no collective between, it is added to the sum as it is made.
         self.added_in_matmul_bytes = summed * SUM_BYTES * route.adds_in_matmul
         fetching = self._fetches * held * (itemsize_of(route.held_dtype) + compute_itemsize)
         if not (route.moves[-1].axes or place.is_scaled or route.held_dtype != place.compute_dtype):

@@ -28,12 +28,14 @@ class StatePrice:
         strategy: Strategy,
         replica_axes: Axes,
         block_parts: int,
+        from_matmuls: Collection[str],
     ) -> None:
         self._strategy, self._replica_axes, self._block_parts = strategy, replica_axes, block_parts
         rules, gradient_dtype = book.weight_rules(strategy), graph.objective.gradient_dtype.name
-        places = {path: place(graph, path, rules, book.pinned, strategy, block_parts) for path in graph.parameters}
+        places = {path: place(graph, path, rules, book.pinned, strategy) for path in graph.parameters}
         self.routes: dict[str, Route] = {
-            path: route_of(own, strategy, replica_axes, gradient_dtype) for path, own in places.items()
+            path: route_of(own, strategy, replica_axes, gradient_dtype, path in from_matmuls)
+            for path, own in places.items()
         }
         self._prices = {path: RoutePrice(path, route, strategy) for path, route in self.routes.items()}
         self.matrices = matrices.price(self.routes, strategy)

@@ -156,7 +156,7 @@ def _fp8(pricer: Pricer) -> Iterator[str]:
 
 
 def _adding(layout: Layout) -> Iterator[str]:
-    if any(route.adds_in_matmul for route in layout.routes.values()):
+    if layout.adds_in_matmuls:
         yield (
             "the matmuls that make the gradients also add up the microbatches; that needs JAX 0.11.2 or later on the "
             "GPUs, and with an older one the step is slower than predicted"

@@ -285,7 +285,7 @@ class Bounds:
             dtype = min(["bfloat16", *(graph.compute_dtypes[path][0] for path in paths)], key=itemsize_of)
             stored, offloaded = (held["parameters"] + held["optimizer"] for held in (own, far))
             return _Weights(
-                stored, offloaded, own["gradients"], copied, dtype, axes, not graph.from_matmuls.isdisjoint(paths)
+                stored, offloaded, own["gradients"], copied, dtype, axes, bool(self._pricer.adding.candidates & paths)
             )
 
         others = weights(graph.parameters.keys() - graph.experts.paths, ())
@@ -326,7 +326,7 @@ class Bounds:
                 kept = int(held * _SLACK)
                 least = int(min(kept, offloaded))
                 floor = StateFloor(sharing, kept, offloaded, least, offload_seconds, each_step, *each_use)
-                yield floor._replace(adding_seconds=adding) if adding else floor
+                yield floor._replace(adding_seconds=adding)
 
 
 def _gather_seconds(links: Links, traffic: Traffic) -> float:
