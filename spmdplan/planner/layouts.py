@@ -36,7 +36,7 @@ def layout_for(pricer: Pricer, price: Price, pins: Pins) -> Layout:
         replica_axes=pricer.parts.replica_axes(strategy),
         gradient_dtype=graph.objective.gradient_dtype.name,
         pace=_pace(pricer, price),
-        block_parts=pricer.parts.block_parts(strategy),
+        block_parts=pricer.block_parts(strategy),
         batch_dimensions=tuple(tensor.names for tensor in graph.batch),
         stream_dimensions=tuple(leaf.names for leaf in graph.stream),
         unnamed_sequences=_unnamed_sequences(graph, strategy),

@@ -168,7 +168,7 @@ def _search(pricer: Pricer, pins: Pins, limits: Limits, may_redraw: bool) -> tup
     while True:  # if the winner's cut of the batch fails its check, the next space leaves that cut out
         space = Space(pricer.graph, pricer.cluster, pins, may_redraw, limits)
         ranking = Search(pricer, space).ranking()
-        if pricer.parts.try_cut(ranking.best.strategy, space.cuts):
+        if pricer.try_cut(ranking.best.strategy, space.cuts):
             return space, ranking
 
 

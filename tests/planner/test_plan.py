@@ -169,9 +169,14 @@ def test_cp_is_chosen_for_a_long_sequence():
     assert plan["fits"] and plan["layout"]["cp"] > 1
 
 
-def test_the_bubble_and_the_empty_places_are_priced():
+@pytest.mark.parametrize(("device", "schedule"), [("h100", "gpipe"), ("tpu-v5p", "1f1b")])
+def test_the_bubble_and_the_empty_places_are_priced(device, schedule):
+    """Under 1F1B a GPU's bubble has a further term, which tests/runtime/test_in_place.py holds."""
+
     def bubble(layers, **pins):
-        config = preset("llama-3.1-8b", 4, 8, **PLAIN | {"pp": 4, "microbatches": 8, "schedule": "gpipe"} | pins)
+        config = preset(
+            "llama-3.1-8b", 4, 8, device=device, **PLAIN | {"pp": 4, "microbatches": 8, "schedule": schedule} | pins
+        )
         plan = spmdplan.plan(config, {"model.layers": layers}).to_dict()
         return plan["seconds"]["bubble"], plan
 

@@ -16,8 +16,8 @@ from spmdplan.planner.cost.segments import SegmentPrice
 
 
 class Adding:
-    def __init__(self, graph: Graph, cluster: Cluster, price_of: Callable[[Segment, Strategy], SegmentPrice]) -> None:
-        self._graph, self._cluster, self._price_of = graph, cluster, price_of
+    def __init__(self, graph: Graph, cluster: Cluster) -> None:
+        self._graph, self._cluster = graph, cluster
 
     @cached_property
     def candidates(self) -> frozenset[str]:
@@ -37,7 +37,7 @@ class Adding:
         paths = self.candidates if may_add_in_matmuls(strategy) else ()
         return [path for path in paths if self._graph.parameters[path].shape[0] > strategy.pp]
 
-    def do_halves_pay(self, strategy: Strategy) -> bool:
+    def do_halves_pay(self, strategy: Strategy, price_of: Callable[[Segment, Strategy], SegmentPrice]) -> bool:
         """Halves hide the forward pass's traffic over tp. But their gradients are added to each other, and then to the
         totals, in passes of their own.
 
@@ -49,7 +49,7 @@ class Adding:
         links, spared = timing.Links(cluster, strategy.sizes), 0.0
         are_single_rows = graph.objective.rows == 2 * strategy.row_ways * strategy.microbatches
         for layer, stack in zip(graph.layers(), graph.objective.stacks):
-            sent = [own for own in self._price_of(layer, strategy).forward_collectives if own.axes == ("tp",)]
+            sent = [own for own in price_of(layer, strategy).forward_collectives if own.axes == ("tp",)]
             copied = sum(own.bytes * own.count for own in sent if own.kind != "all-reduce" and are_single_rows)
             copying = timing.memory_seconds(cluster, 2 * 2 * copied)  # read and written, forward and backward
             spared += stack.layers * (timing.seconds_by_axis(links, sent)["tp"] + copying)

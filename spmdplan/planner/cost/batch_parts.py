@@ -1,7 +1,6 @@
 """The parts of a batch that a strategy runs apart: its microbatches, their replicas, and a block's two halves."""
 
 import itertools
-from collections.abc import Callable
 
 from spmdplan.graph.cuts import Cuts
 from spmdplan.graph.trace import Graph
@@ -11,8 +10,8 @@ from spmdplan.layout.strategy import Strategy
 
 
 class BatchParts:
-    def __init__(self, graph: Graph, orders_collectives: bool, do_halves_pay: Callable[[Strategy], bool]) -> None:
-        self._graph, self._orders_collectives, self._do_halves_pay = graph, orders_collectives, do_halves_pay
+    def __init__(self, graph: Graph, orders_collectives: bool) -> None:
+        self._graph, self._orders_collectives = graph, orders_collectives
 
     def replica_axes(self, strategy: Strategy) -> Axes:
         """Replicas split rows, so they are used only where the trace shows that this changes nothing.
@@ -32,21 +31,20 @@ class BatchParts:
         graph = self._graph
         return not (graph.convolutions or graph.layers_draw_with_rbg or graph.cuts.refusal(BATCH, parts))
 
-    def block_parts(self, strategy: Strategy) -> int:
-        """Under tp or ep a block runs on two halves of a device's rows, if that is possible and pays."""
+    def may_halve(self, strategy: Strategy) -> bool:
+        """Under tp or ep a block may run on two halves of a device's rows, if they are even and the model allows it."""
         parts = 2 * strategy.row_ways * strategy.microbatches
         stream, rows = self._graph.stream, self._graph.objective.rows
         is_wanted = self._orders_collectives and strategy.tp * strategy.ep > 1
         is_by_row = bool(stream) and all((leaf.names[:1], leaf.shape[:1]) == ((BATCH,), (rows,)) for leaf in stream)
-        may_halve = is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts)
-        return 2 if may_halve and self._do_halves_pay(strategy) else 1
+        return is_wanted and is_by_row and rows % parts == 0 and self._may_cut(parts)
 
-    def try_cut(self, strategy: Strategy, cuts: Cuts) -> bool:
+    def try_cut(self, strategy: Strategy, cuts: Cuts, block_parts: int) -> bool:
         """`cuts.try_cut`, for the parts of the batch that the strategy runs apart."""
         replicas = ways((axis for axis in self.replica_axes(strategy) if axis in ROW_AXES), strategy.sizes)
         parts = replicas * strategy.microbatches
-        if (halves := self.block_parts(strategy)) == 1:
+        if block_parts == 1:
             return cuts.try_cut(parts, strategy.cp)
         # Found layers are cut out of a trace of the whole part, so that must be alike too.
         is_alike = cuts.try_cut(parts, strategy.cp, with_layers=self._graph.objective.is_found)
-        return is_alike and cuts.try_cut(parts * halves, strategy.cp)
+        return is_alike and cuts.try_cut(parts * block_parts, strategy.cp)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from spmdplan.graph.cuts import Cuts
 from spmdplan.graph.ops import Segment
 from spmdplan.graph.optimizer import matrix_work, optimizer_state, works_in_slices
 from spmdplan.graph.trace import Graph
@@ -115,8 +116,8 @@ class Pricer:
     ) -> None:
         self.graph, self.cluster, self._mesh_orders = graph, cluster, mesh_orders
         self.book = RuleBook(graph, pinned_rules)
-        self.adding = Adding(graph, cluster, self.segment)
-        self.parts = BatchParts(graph, cluster.hardware.orders_collectives, self.adding.do_halves_pay)
+        self.adding = Adding(graph, cluster)
+        self.parts = BatchParts(graph, cluster.hardware.orders_collectives)
         self._optimizer = optimizer_state(graph.objective)
         self.matrices = MatrixPricer(matrix_work(graph.objective), cluster)
         self._stacks = graph.objective.stacks
@@ -345,7 +346,7 @@ class Pricer:
         replica_axes = self.parts.replica_axes(strategy)
         schedule = Schedule.of(strategy)
         places = tuple([schedule.layers_per_chunk(layers) * strategy.chunks for layers in self._depths])
-        block_parts = self.parts.block_parts(strategy)
+        block_parts = self.block_parts(strategy)
         key = (
             *strategy.sizes.values(),
             strategy.zero,
@@ -361,6 +362,12 @@ class Pricer:
                 self.graph, self.book, self._optimizer, self.matrices, strategy, replica_axes, block_parts, added
             )
         return self._states[key]
+
+    def block_parts(self, strategy: Strategy) -> int:
+        return 2 if self.parts.may_halve(strategy) and self.adding.do_halves_pay(strategy, self.segment) else 1
+
+    def try_cut(self, strategy: Strategy, cuts: Cuts) -> bool:
+        return self.parts.try_cut(strategy, cuts, self.block_parts(strategy))
 
     def best_links(self, strategy: Strategy) -> timing.Links:
         return self._mesh(strategy)[1]

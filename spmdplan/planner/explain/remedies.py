@@ -133,6 +133,6 @@ def _fitting(pricer: Pricer, pins: Pins, limits: Limits) -> Price | None:
         while True:
             space = LeanSpace(pricer.graph, pricer.cluster, pins, may_redraw(pricer.graph, pins), limits)
             price = Search(pricer, space).any_that_fits()
-            if not price or pricer.parts.try_cut(price.strategy, space.cuts):
+            if not price or pricer.try_cut(price.strategy, space.cuts):
                 return price
     return None
